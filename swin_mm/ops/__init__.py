@@ -1,0 +1,1 @@
+"""Operators in plain torch, numba and Triton. Nothing here imports OpenMMLab."""

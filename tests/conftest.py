@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers share the cores
+
+import pytest
+from hypothesis import settings
+
+from swin_mm.openmmlab.config import load_config
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real datasets and reference outputs, which may not be redistributed."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the real data in ../shared")
+    return folder
+
+
+def shrink(name):
+    """A catalog config with a tiny model of three classes and random weights."""
+    config = load_config(name)
+    model, widths = config.model, [16, 32, 64, 128]
+    model.backbone.update(embed_dims=16, depths=[2, 2, 2, 2], num_heads=[1, 2, 4, 8], init_cfg=None)
+    if "decode_head" in model:
+        model.decode_head.update(in_channels=widths, channels=16, num_classes=3)
+        model.auxiliary_head.update(in_channels=widths[2], channels=16, num_classes=3)
+        model.data_preprocessor.size = (64, 64)
+        return config
+
+    def each(part):
+        return part if isinstance(part, list) else [part] if part else []
+
+    roi_head = model.roi_head
+    model.neck.update(in_channels=widths, out_channels=16)
+    model.rpn_head.update(in_channels=16, feat_channels=16)
+    for extractor in each(roi_head.bbox_roi_extractor) + each(roi_head.get("mask_roi_extractor")):
+        extractor.out_channels = 16
+    for head in each(roi_head.bbox_head) + each(roi_head.get("mask_head")):
+        head.update(in_channels=16, conv_out_channels=16, num_classes=3)
+    for head in each(roi_head.bbox_head):
+        head.fc_out_channels = 32
+    for stage in each(model.train_cfg.rcnn):
+        stage.sampler.num = 32
+    for proposals in (model.train_cfg.rpn_proposal, model.test_cfg.rpn):
+        proposals.update(nms_pre=100, max_per_img=50)
+    return config
+
+
+@pytest.fixture(scope="session")
+def tiny_config():
+    return shrink
