@@ -1,0 +1,1 @@
+"""Pictures: overlays, sample sheets and the training report."""
