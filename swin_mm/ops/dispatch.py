@@ -1,0 +1,84 @@
+"""The one place that decides where a fast path is used.
+
+Costs are multiply-adds per pair of input and output channels, so they compare across methods.
+"""
+
+import torch
+from torch import Tensor
+
+LANES = 64  # channels that the CPU kernels handle at a time: eight AVX2 registers
+MAX_THREADS = 32  # beyond it, a strip no longer gives every thread a matrix product
+
+_TRANSFORM_COST = 40  # of moving one value into or out of Winograd's domain, in multiply-adds
+_WEIGHT_COST = 40  # of transforming and streaming the weights, in tiles
+_BAND_COST = 40  # of one value of a banded product, in multiply-adds
+
+
+def exporting() -> bool:
+    """Whether a tracer or compiler is recording, which must see torch's own operators."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+def plain_cpu(x: Tensor) -> bool:
+    """Whether `x` is computed eagerly on a CPU in full precision."""
+    return (
+        not exporting()
+        and x.device.type == "cpu"
+        and x.dtype in (torch.float32, torch.float64)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def uses_kernels(x: Tensor, *channels: int) -> bool:
+    """Whether our CPU kernels can work on `x` and on maps with these numbers of channels."""
+    return (
+        plain_cpu(x)
+        and x.numel() > 0
+        and all(count % LANES == 0 for count in channels)
+        and torch.get_num_threads() <= MAX_THREADS
+    )
+
+
+def _conv_costs(x: Tensor, size: tuple[int, ...], out_channels: int) -> dict[int, float]:
+    """The cost of a 3×3 convolution of `x` at `size` by Winograd tile side; 0 is the direct one."""
+    (batch, in_channels), (height, width) = x.shape[:2], size
+    costs = {0: 9.0 * batch * height * width}
+    if uses_kernels(x, in_channels, out_channels):
+        per_tile = 1.1 + _TRANSFORM_COST * (1 / in_channels + 1 / out_channels)
+        # Rounding grows 2.6× with each step, so only RoIs, which it fits exactly, get 7.
+        for side in range(2, 8 if size in ((7, 7), (14, 14)) else 7):
+            tiles = batch * -(-height // side) * -(-width // side)
+            costs[side] = (side + 2) ** 2 * (tiles * per_tile + _WEIGHT_COST)
+    return costs
+
+
+def winograd_tile(x: Tensor, out_channels: int) -> int:
+    """The side of the output tile that convolves `x` fastest, or 0 where torch's own is faster."""
+    if not plain_cpu(x):
+        return 0
+    costs = _conv_costs(x, tuple(x.shape[2:]), out_channels)
+    return min(costs, key=costs.__getitem__)
+
+
+def convolves_first(x: Tensor, size: tuple[int, ...], out_channels: int) -> bool:
+    """Whether convolving `x` before upsampling it to `size` beats doing so afterwards."""
+    if exporting():
+        return False
+    (batch, in_channels, rows, columns), (height, width) = x.shape, size
+    across, down = 3 * rows * width, height * width  # the values of the two resampling products
+    if uses_kernels(x, out_channels):
+        resampling = _BAND_COST * (9 * rows * columns + across + down)
+    else:
+        resampling = 3 * (across * columns + down * rows)
+    cost = batch * (9 * rows * columns + resampling / in_channels)
+    return cost < min(_conv_costs(x, tuple(size), out_channels).values())
+
+
+def folds_norm(x: Tensor, weight: Tensor) -> bool:
+    """Whether scaling the weights is less work than normalising the output."""
+    return plain_cpu(x) and x.numel() // x.shape[1] > weight[0].numel()
+
+
+def strip_elements(x: Tensor) -> int:
+    """How many values a strip of full-size logits holds: a CPU's cache, or enough to fill a GPU."""
+    return 1 << (20 if x.device.type == "cpu" else 26)
