@@ -1,0 +1,11 @@
+_base_ = "mmseg::_base_/datasets/ade20k.py"
+
+train_dataloader = dict(batch_size=2)
+
+# The published protocol scales the 2048x512 test size. mmseg's scales the image's own size.
+tta_pipeline = _base_.tta_pipeline
+tta_pipeline[1].transforms[0] = [
+    dict(type="Resize", scale=(int(2048 * ratio), int(512 * ratio)), keep_ratio=True)
+    for ratio in _base_.img_ratios
+]
+best_metric = "mIoU"

@@ -1,0 +1,39 @@
+_base_ = ["../imports.py", "mmdet::_base_/models/cascade-mask-rcnn_r50_fpn.py"]
+
+model = dict(
+    backbone=dict(
+        _delete_=True,
+        type="swin_mm.SwinTransformer",
+        embed_dims=96,
+        depths=[2, 2, 6, 2],
+        num_heads=[3, 6, 12, 24],
+        window_size=7,
+        drop_path_rate=0.2,
+        init_cfg=dict(
+            type="Pretrained", checkpoint="hf://timm/swin_tiny_patch4_window7_224.ms_in1k"
+        ),
+    ),
+    neck=dict(in_channels=[96, 192, 384, 768]),
+    roi_head=dict(
+        # The Swin paper's box head: four convolutions, one box per class, GIoU loss.
+        bbox_head=[
+            dict(
+                type="ConvFCBBoxHead",
+                num_shared_convs=4,
+                num_shared_fcs=1,
+                in_channels=256,
+                conv_out_channels=256,
+                fc_out_channels=1024,
+                roi_feat_size=7,
+                num_classes=80,
+                norm_cfg=dict(type="SyncBN", requires_grad=True),
+                bbox_coder=dict(type="DeltaXYWHBBoxCoder", target_stds=[xy, xy, wh, wh]),
+                reg_class_agnostic=False,
+                reg_decoded_bbox=True,
+                loss_cls=dict(type="CrossEntropyLoss", use_sigmoid=False, loss_weight=1.0),
+                loss_bbox=dict(type="GIoULoss", loss_weight=10.0),
+            )
+            for xy, wh in [(0.1, 0.2), (0.05, 0.1), (0.033, 0.067)]
+        ]
+    ),
+)

@@ -1,0 +1,8 @@
+_base_ = "./mask-rcnn_swin-t_fpn_3x_coco.py"
+
+model = dict(
+    backbone=dict(
+        depths=[2, 2, 18, 2],
+        init_cfg=dict(checkpoint="hf://timm/swin_small_patch4_window7_224.ms_in1k"),
+    )
+)

@@ -1,0 +1,8 @@
+_base_ = "./upernet_swin-t_160k_ade20k-512x512.py"
+
+model = dict(
+    backbone=dict(
+        depths=[2, 2, 18, 2],
+        init_cfg=dict(checkpoint="hf://timm/swin_small_patch4_window7_224.ms_in1k"),
+    )
+)

@@ -1,0 +1,177 @@
+"""What the two backbones share: the attention module, residuals, freezing and weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Self, get_args
+
+import torch
+from mmengine.model import BaseModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from swin_mm.errors import UserError
+from swin_mm.ops.attention import Backend, window_attention
+from swin_mm.ops.windows import Arrangement, bias_rows, window_layout
+
+
+class WindowAttention(nn.Module):
+    """Attention within windows, with a learned bias per head for each relative position."""
+
+    relative_position_index: Tensor
+    hide_pads: bool
+
+    def __init__(
+        self,
+        channels: int,
+        heads: int,
+        window: int,
+        arrangement: Arrangement,
+        *,
+        position_bias: bool,
+        backend: Backend,
+        scale: float | None = None,
+    ) -> None:
+        super().__init__()
+        if channels % heads:
+            raise UserError(f"a stage of {channels} channels cannot have {heads} heads")
+        if backend not in get_args(Backend):
+            raise UserError(f"attention={backend!r} must be one of {get_args(Backend)}")
+        self.heads, self.window, self.arrangement = heads, window, arrangement
+        self.backend, self.scale = backend, scale or (channels // heads) ** -0.5
+        table = nn.Parameter(torch.zeros((2 * window - 1) ** 2, heads)) if position_bias else None
+        self.relative_position_bias_table = table
+        self.register_buffer("relative_position_index", bias_rows(window), persistent=False)
+
+    def attend(self, qkv: Tensor, pad: Tensor | None, shape: tuple[int, int, int]) -> Tensor:
+        """(tokens, 3 * channels) of maps of `shape` (batch, height, width) to (tokens, channels)."""
+        table, rows = self.relative_position_bias_table, self.relative_position_index
+        if table is None:
+            bias = qkv.new_zeros(self.heads, *rows.shape)
+        else:
+            bias = table.T.index_select(1, rows.flatten()).view(self.heads, *rows.shape)
+        layout = window_layout(
+            shape, self.window, self.arrangement, hide_pads=self.hide_pads, device=qkv.device
+        )
+        return window_attention(qkv, pad, bias, layout, self.scale, self.backend)
+
+
+def add_branch(
+    x: Tensor, branch: Callable[[Tensor], Tensor], source: Tensor, drop: float
+) -> Tensor:
+    """`x + branch(source)`, dropping the branch for each image with probability `drop`."""
+    if not drop:
+        return x + branch(source)
+    kept = (1 - drop + torch.rand(len(x), device=x.device)).floor()
+    if x.is_cpu and not torch.compiler.is_compiling():  # dropped images are not computed
+        images = kept.nonzero()[:, 0]
+        if len(images) == len(x):
+            return x.add(branch(source), alpha=1 / (1 - drop))
+        result = branch(source.index_select(0, images))
+        return x.index_add(0, images, result.to(x.dtype), alpha=1 / (1 - drop))
+    return x.addcmul(branch(source), (kept / (1 - drop)).to(x.dtype).view(-1, 1, 1, 1))
+
+
+@contextmanager
+def _scratch_statistics(block: nn.Module) -> Iterator[None]:
+    """A recomputed forward pass must not count its batch twice in BatchNorm's statistics."""
+    norms = [module for module in block.modules() if isinstance(module, _BatchNorm)]
+    real = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers()]
+    for norm, name, buffer in real:
+        setattr(norm, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for norm, name, buffer in real:
+            setattr(norm, name, buffer)
+
+
+class Backbone(BaseModule):
+    """A stem and stages of blocks on (batch, height, width, channels) maps.
+
+    `frozen_stages=n` freezes the stem and the first n stages, as in mmdet.
+    """
+
+    def __init__(
+        self,
+        *,
+        depths: Sequence[int],
+        num_heads: Sequence[int],
+        out_indices: Sequence[int],
+        drop_path_rate: float,
+        frozen_stages: int,
+        with_cp: bool,
+        pretrained: str | None,
+        init_cfg: dict | None,
+        norm_eval: bool = False,
+    ) -> None:
+        if pretrained and init_cfg:
+            raise UserError("give a backbone `pretrained` or `init_cfg`, not both")
+        super().__init__(dict(type="Pretrained", checkpoint=pretrained) if pretrained else init_cfg)
+        stages = len(depths)
+        if len(num_heads) < stages:
+            raise UserError(f"depths={depths} has more stages than num_heads={num_heads}")
+        if not out_indices or not set(out_indices) <= set(range(stages)):
+            raise UserError(f"out_indices={out_indices} must name stages from 0 to {stages - 1}")
+        if frozen_stages > stages:
+            raise UserError(f"frozen_stages={frozen_stages}, but there are {stages} stages")
+        if not 0 <= drop_path_rate < 1:
+            raise UserError(f"drop_path_rate={drop_path_rate} must be at least 0 and below 1")
+        self.out_indices, self.frozen_stages = tuple(out_indices), frozen_stages
+        self.with_cp, self.norm_eval = with_cp, norm_eval
+
+    def stem_and_stages(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def run_block(self, block: nn.Module, x: Tensor) -> Tensor:
+        if not (self.with_cp and torch.is_grad_enabled()):
+            return block(x)
+        if torch.compiler.is_compiling():
+            return checkpoint(block, x, use_reentrant=False)
+        contexts = nullcontext(), _scratch_statistics(block)
+        return checkpoint(block, x, use_reentrant=False, context_fn=lambda: contexts)
+
+    def _frozen(self) -> list[nn.Module]:
+        norms = [getattr(self, f"norm{i}") for i in self.out_indices if i < self.frozen_stages]
+        return self.stem_and_stages()[: max(self.frozen_stages + 1, 0)] + norms
+
+    def freeze(self) -> None:
+        """Called on construction: distributed training lists the parameters before `train`."""
+        for module in self._frozen():
+            module.requires_grad_(False)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen():
+            module.eval()
+        if self.norm_eval:
+            for module in self.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
+        return self
+
+    def init_weights(self) -> None:
+        """Load `init_cfg`'s checkpoint, in any known layout, or start as the papers do."""
+        if self._is_init:
+            return
+        self.randomise()
+        if self.init_cfg is not None:
+            from swin_mm.weights import load_weights
+
+            if not isinstance(self.init_cfg, dict) or not self.init_cfg.get("checkpoint"):
+                raise UserError(
+                    "a backbone's init_cfg must be None or dict(type='Pretrained', "
+                    f"checkpoint=...), not {self.init_cfg}"
+                )
+            load_weights(self, self.init_cfg["checkpoint"], prefix=self.init_cfg.get("prefix"))
+        self._is_init = True
+
+    def randomise(self) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Conv2d):
+                nn.init.trunc_normal_(module.weight, std=0.02)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+            elif (table := getattr(module, "relative_position_bias_table", None)) is not None:
+                nn.init.trunc_normal_(table, std=0.02)

@@ -1,0 +1,212 @@
+"""Swin Transformer (Liu et al., 2021), with mmdet's parameter names and results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swin_mm.backbones.base import Backbone, WindowAttention, add_branch
+from swin_mm.errors import UserError
+from swin_mm.ops.attention import Backend
+from swin_mm.ops.tokens import in_strips, linear_after
+from swin_mm.registry import MODELS
+
+# Arguments that stock configs pass, with the values that this backbone implements.
+_STOCK_ARGUMENTS: dict[str, list] = {
+    "patch_size": [4],
+    "strides": [(4, 2, 2, 2), [4, 2, 2, 2]],
+    "patch_norm": [True],
+    "drop_rate": [0],
+    "attn_drop_rate": [0],
+    "use_abs_pos_embed": [False],
+    "act_cfg": [{"type": "GELU"}],
+    "norm_cfg": [{"type": "LN"}, {"type": "LN", "requires_grad": True}],
+}
+# The first serves only the absolute position embedding; weights are always converted.
+_WITHOUT_EFFECT = ("pretrain_img_size", "convert_weights")
+
+
+def _normed_linear(norm: nn.LayerNorm, linear: nn.Linear, tokens: Tensor) -> Tensor:
+    def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+
+    return linear_after(normalise, (tokens, norm.weight, norm.bias), linear.weight, linear.bias)
+
+
+def _pad_to_multiple(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple - size
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.projection = nn.Conv2d(in_channels, channels, 4, stride=4)
+        self.norm = nn.LayerNorm(channels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        images = F.pad(images, (0, _pad_to_multiple(width, 4), 0, _pad_to_multiple(height, 4)))
+        patches = self.projection(images.contiguous(memory_format=torch.channels_last))
+        return self.norm(patches.permute(0, 2, 3, 1))
+
+
+class PatchMerging(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(4 * channels)
+        self.reduction = nn.Linear(4 * channels, 2 * channels, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, height, width, channels = x.shape
+        if torch.jit.is_tracing() or height % 2 or width % 2:
+            x = F.pad(x, (0, 0, 0, _pad_to_multiple(width, 2), 0, _pad_to_multiple(height, 2)))
+        height, width = (height + 1) // 2, (width + 1) // 2
+        # mmdet's order: (batch, y, dy, x, dx, channel) to (token, channel * 4 + dy * 2 + dx).
+        x = x.reshape(batch, height, 2, width, 2, channels).permute(0, 1, 3, 5, 2, 4)
+        merged = _normed_linear(self.norm, self.reduction, x.reshape(-1, 4 * channels))
+        return merged.view(batch, height, width, 2 * channels)
+
+
+class SwinAttention(WindowAttention):
+    hide_pads = False
+
+    def __init__(self, channels: int, *args: Any, qkv_bias: bool, **options: Any) -> None:
+        super().__init__(channels, *args, **options)
+        self.qkv = nn.Linear(channels, 3 * channels, bias=qkv_bias)
+        self.proj = nn.Linear(channels, channels)
+        # mmdet stores the index, so our checkpoints carry it for mmdet's sake.
+        self.register_buffer("relative_position_index", self.relative_position_index)
+
+    def forward(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+        batch, height, width, _ = x.shape
+        qkv = _normed_linear(norm, self.qkv, x.flatten(0, 2))
+        # Swin pads with zeros after the norm, so a pad token's projection is just the bias.
+        return self.proj(self.attend(qkv, self.qkv.bias, (batch, height, width))).view_as(x)
+
+
+class SwinBlock(nn.Module):
+    def __init__(self, channels: int, hidden: int, attention: SwinAttention, drop: float) -> None:
+        super().__init__()
+        self.drop = drop
+        # The containers only give the parameters mmdet's names.
+        self.norm1 = nn.LayerNorm(channels)
+        self.attn = nn.ModuleDict({"w_msa": attention})
+        self.norm2 = nn.LayerNorm(channels)
+        layers = [nn.ModuleList([nn.Linear(channels, hidden)]), nn.Linear(hidden, channels)]
+        self.ffn: Any = nn.ModuleDict({"layers": nn.ModuleList(layers)})
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        (expand,), reduce = self.ffn.layers
+
+        def mlp(tokens: Tensor) -> Tensor:
+            hidden = _normed_linear(self.norm2, expand, tokens)
+            return linear_after(F.gelu, (hidden,), reduce.weight, reduce.bias)
+
+        return in_strips(mlp, x.flatten(0, 2), expand.out_features).view_as(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        drop = self.drop if self.training else 0.0
+        x = add_branch(x, lambda kept: self.attn["w_msa"](kept, self.norm1), x, drop)
+        return add_branch(x, self._mlp, x, drop)
+
+
+class SwinStage(nn.Module):
+    def __init__(self, blocks: list[SwinBlock], downsample: PatchMerging | None) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.downsample = downsample
+
+
+@MODELS.register_module()
+class SwinTransformer(Backbone):
+    """Maps NCHW images to a tuple of NCHW maps at strides 4, 8, 16 and 32.
+
+    The arguments are mmdet's, and also:
+
+    Args:
+        shift: Whether odd blocks shift their windows.
+        position_bias: Whether attention has the relative position bias.
+        attention: 'torch', 'triton', or 'auto' to choose.
+    """
+
+    def __init__(
+        self,
+        *,
+        in_channels: int = 3,
+        embed_dims: int = 96,
+        depths: Sequence[int] = (2, 2, 6, 2),
+        num_heads: Sequence[int] = (3, 6, 12, 24),
+        window_size: int = 7,
+        mlp_ratio: float = 4,
+        qkv_bias: bool = True,
+        qk_scale: float | None = None,
+        shift: bool = True,
+        position_bias: bool = True,
+        out_indices: Sequence[int] = (0, 1, 2, 3),
+        drop_path_rate: float = 0.1,
+        frozen_stages: int = -1,
+        with_cp: bool = False,
+        attention: Backend = "auto",
+        pretrained: str | None = None,
+        init_cfg: dict | None = None,
+        **stock: Any,
+    ) -> None:
+        for name, value in stock.items():
+            if name not in _STOCK_ARGUMENTS and name not in _WITHOUT_EFFECT:
+                raise UserError(f"SwinTransformer has no argument {name!r}")
+            if value not in _STOCK_ARGUMENTS.get(name, [value]):
+                raise UserError(
+                    f"SwinTransformer implements only {name}={_STOCK_ARGUMENTS[name][0]!r}, "
+                    f"not {value!r}"
+                )
+        super().__init__(
+            depths=depths,
+            num_heads=num_heads,
+            out_indices=out_indices,
+            drop_path_rate=drop_path_rate,
+            frozen_stages=frozen_stages,
+            with_cp=with_cp,
+            pretrained=pretrained,
+            init_cfg=init_cfg,
+        )
+        self.num_features = [embed_dims * 2**i for i in range(len(depths))]
+        self.patch_embed = PatchEmbedding(in_channels, embed_dims)
+        self.stages: Any = nn.ModuleList()
+        for i, channels in enumerate(self.num_features):
+            blocks = []
+            for j in range(depths[i]):
+                window_attention = SwinAttention(
+                    channels,
+                    num_heads[i],
+                    window_size,
+                    "shifted" if shift and j % 2 else "regular",
+                    qkv_bias=qkv_bias,
+                    scale=qk_scale,
+                    position_bias=position_bias,
+                    backend=attention,
+                )
+                drop = drop_path_rate * (sum(depths[:i]) + j) / max(sum(depths) - 1, 1)
+                blocks.append(
+                    SwinBlock(channels, int(mlp_ratio * channels), window_attention, drop)
+                )
+            merging = PatchMerging(channels) if i < len(depths) - 1 else None
+            self.stages.append(SwinStage(blocks, merging))
+        for i in out_indices:
+            self.add_module(f"norm{i}", nn.LayerNorm(self.num_features[i]))
+        self.freeze()
+
+    def stem_and_stages(self) -> list[nn.Module]:
+        return [self.patch_embed, *self.stages]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        x, maps = self.patch_embed(images), []
+        for i, stage in enumerate(self.stages):
+            for block in stage.blocks:
+                x = self.run_block(block, x)
+            if i in self.out_indices:
+                maps.append(getattr(self, f"norm{i}")(x).permute(0, 3, 1, 2))
+            if stage.downsample is not None:
+                x = stage.downsample(x)
+        return tuple(maps)
