@@ -67,25 +67,33 @@ class FusedBlock(nn.Module):
         """Whether a layer has hooks, which run only when it is called by itself."""
         return any(m._forward_hooks or m._forward_pre_hooks for m in self.children())
 
+    @property
+    def _frozen(self) -> bool:
+        layer = self.norm
+        return isinstance(layer, BatchNorm) and not layer.training and layer.track_running_stats
+
+    def _scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        """The frozen BatchNorm as an affine map of each channel."""
+        layer = self.norm
+        scale = torch.rsqrt(layer.running_var + layer.eps) * (layer.weight if layer.affine else 1)
+        return scale, (layer.bias if layer.affine else 0) - layer.running_mean * scale
+
     def forward(self, x: Tensor, activate: bool = True, norm: bool = True) -> Tensor:
-        if not (activate and norm):
+        if self.observed or not (activate and norm):
             return super().forward(x, activate, norm)
-        weight, bias, layer = self.conv.weight, self.conv.bias, self.norm
-        frozen = isinstance(layer, BatchNorm) and not layer.training and layer.track_running_stats
-        if self.observed or not (layer is None or (frozen and dispatch.folds_norm(x, weight))):
+        weight, bias = self.conv.weight, self.conv.bias
+        if self._frozen and dispatch.folds_norm(x, weight):
+            scale, shift = self._scale_and_shift()
+            weight = weight * scale.view(-1, 1, 1, 1)
+            bias = shift if bias is None else bias * scale + shift
+        elif self.norm is not None:
             return self.finish(self.conv(x))
-        if layer is not None:
-            scale = torch.rsqrt(layer.running_var + layer.eps)
-            scale = scale * layer.weight if layer.affine else scale
-            bias = ((0 if bias is None else bias) - layer.running_mean) * scale
-            bias = bias + layer.bias if layer.affine else bias
-            weight = weight * scale[:, None, None, None]
         relu = self.with_activation and type(self.activate) is nn.ReLU
         out = self.conv._conv_forward(x, weight, bias, relu)
-        return self.activate(out) if self.with_activation and not relu else out
+        return out if relu else self._activate(out)
 
     def finish(self, x: Tensor) -> Tensor:
-        """Normalise and activate the convolution's output."""
+        """Normalise and activate the convolution's output, which may be overwritten."""
         layer = self.norm
         tracking = isinstance(layer, BatchNorm) and layer.training and layer.track_running_stats
         if tracking and x.numel() == x.shape[1] and not _synchronised(layer):
@@ -93,9 +101,17 @@ class FusedBlock(nn.Module):
             # copied because a later batch may update them before this one's backward pass.
             mean, variance = layer.running_mean.clone(), layer.running_var.clone()
             x = F.batch_norm(x, mean, variance, layer.weight, layer.bias, eps=layer.eps)
+        elif self._frozen and dispatch.plain_cpu(x) and not torch.is_grad_enabled():
+            scale, shift = self._scale_and_shift()
+            torch.addcmul(shift.view(-1, 1, 1), x, scale.view(-1, 1, 1), out=x)
         elif layer is not None:
             x = layer(x)
-        return self.activate(x) if self.with_activation else x
+        return self._activate(x)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        if not self.with_activation:
+            return x
+        return x.relu_() if type(self.activate) is nn.ReLU else self.activate(x)
 
     def __reduce__(self) -> tuple:
         return _new_block, (type(self).__bases__[1],), self.__getstate__()

@@ -10,8 +10,9 @@ LANES = 64  # channels that the CPU kernels handle at a time: eight AVX2 registe
 MAX_THREADS = 32  # beyond it, a strip no longer gives every thread a matrix product
 
 _TRANSFORM_COST = 40  # of moving one value into or out of Winograd's domain, in multiply-adds
-_WEIGHT_COST = 40  # of transforming and streaming the weights, in tiles
+_WEIGHT_COST = 50  # of transforming and streaming the weights, in tiles
 _BAND_COST = 40  # of one value of a banded product, in multiply-adds
+_CPU_CALLS, _GPU_CALLS = 1e7, 1e10  # multiply-adds that fit in the time of ten operator calls
 
 
 def exporting() -> bool:
@@ -71,6 +72,7 @@ def convolves_first(x: Tensor, size: tuple[int, ...], out_channels: int) -> bool
     else:
         resampling = 3 * (across * columns + down * rows)
     cost = batch * (9 * rows * columns + resampling / in_channels)
+    cost += (_CPU_CALLS if x.device.type == "cpu" else _GPU_CALLS) / (in_channels * out_channels)
     return cost < min(_conv_costs(x, tuple(size), out_channels).values())
 
 

@@ -1,7 +1,8 @@
 """Threads and memory for kernels that run outside torch on a CPU."""
 
 import ctypes
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from functools import cache
 from math import prod
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _CACHE_LINE = 64
+_scratch = threading.local()
 
 
 @cache
@@ -54,13 +56,32 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
         raise errors[0] if errors else RuntimeError("A thread was interrupted before it finished.")
 
 
+def pixels(x: Tensor) -> np.ndarray:
+    """(N, C, H, W) -> (N, H, W, C), sharing the memory of a channels-last tensor."""
+    return x.detach().permute(0, 2, 3, 1).contiguous().numpy()
+
+
+def _aligned(memory: np.ndarray, shape: tuple[int, ...], like: Tensor) -> np.ndarray:
+    start = -memory.ctypes.data % _CACHE_LINE
+    return np.ndarray(shape, f"f{like.element_size()}", memory, start)
+
+
+def _bytes(shape: tuple[int, ...], like: Tensor) -> int:
+    return prod(shape) * like.element_size() + _CACHE_LINE
+
+
 def empty(shape: tuple[int, ...], like: Tensor, *, channels_last: bool = False) -> Tensor:
     """An uninitialised CPU tensor. numpy asks for huge pages, which are far cheaper to touch."""
-    size = prod(shape) * like.element_size()
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    array = memory[start : start + size].view(f"f{like.element_size()}")
-    if channels_last:
-        batch, channels, height, width = shape
-        return torch.from_numpy(array.reshape(batch, height, width, channels).transpose(0, 3, 1, 2))
-    return torch.from_numpy(array.reshape(shape))
+    memory = np.empty(_bytes(shape, like), np.uint8)
+    if not channels_last:
+        return torch.from_numpy(_aligned(memory, shape, like))
+    array = _aligned(memory, (shape[0], *shape[2:], shape[1]), like)
+    return torch.from_numpy(array.transpose(0, 3, 1, 2))
+
+
+def scratch(slot: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Like `empty`, in memory that this thread's next call with the same `slot` reuses."""
+    slots, size = _scratch.__dict__.setdefault("slots", {}), _bytes(shape, like)
+    if len(slots.get(slot, ())) < size:
+        slots[slot] = np.empty(size, np.uint8)
+    return torch.from_numpy(_aligned(slots[slot], shape, like))

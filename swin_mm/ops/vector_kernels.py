@@ -149,7 +149,7 @@ def points_to_tiles(
     bias: ndarray,
     relu: bool,
 ) -> None:
-    """Tile `first + i` of the image = matrixᵀ · points[:, i] · matrix + bias; matrix is (P, side)."""
+    """Tile `first + i` of the image = matrixᵀ · points[:, i] · matrix + bias."""
     _, height, width, channels = image.shape
     count, side = matrix.shape
     half = np.empty((side, count, channels), image.dtype)
@@ -175,14 +175,17 @@ def points_to_tiles(
 
 @_kernel
 def banded_product(
-    start: int, stop: int, x: ndarray, out: ndarray, matrix: ndarray, bands: ndarray
+    start: int, stop: int, x: ndarray, out: ndarray, matrix: ndarray, bands: ndarray, base: ndarray
 ) -> None:
-    """out (B, O, C) = matrix (O, I) · x (B, I, C), over columns bands[o, 0] to bands[o, 1]."""
+    """out (B, O, C) = matrix (O, I) · x (B, I, C) + base, unless that is empty.
+
+    Row o of the matrix is zero outside columns bands[o, 0] to bands[o, 1].
+    """
     _, rows, channels = out.shape
     for item in range(start, stop):
         n, row = item // rows, item % rows
         for c in range(0, channels, LANES):
-            total = _zeros(x)
+            total = _load(base, (n, row, c)) if len(base) else _zeros(x)
             for i in range(bands[row, 0], bands[row, 1]):
                 total = _add_scaled(total, matrix[row, i], _load(x, (n, i, c)))
             _store(out, (n, row, c), total)

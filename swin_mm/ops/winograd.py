@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin_mm.ops import vector_kernels as kernels
-from swin_mm.ops.host import empty, parallel_for
+from swin_mm.ops.host import empty, parallel_for, pixels, scratch
 
 # By tile side, the positive interpolation points that minimise rounding. Their negatives and
 # infinity are used too, and zero for even sides. The textbook's 1 and 2 round 4× worse at side 4.
@@ -27,13 +27,14 @@ _POINTS = {
     6: (0.536, 1.0, 1.866),
     7: (0.248, 0.708, 1.106, 2.052),
 }
-_STRIP_TILES = 256  # fewer starve the matrix products; more leave the cache
+_STRIP_TILES = 320  # fewer starve the matrix products; more leave the cache
 
 
 class _Transforms(NamedTuple):
     output: np.ndarray  # A: (m + 2, m)
     input: np.ndarray  # B: (m + 2, m + 2)
-    weight: np.ndarray  # G ⊗ G: ((m + 2)², 9)
+    weight: np.ndarray  # G: (m + 2, 3)
+    flipped_weight: np.ndarray
 
 
 @cache
@@ -46,49 +47,42 @@ def _transforms(side: int, dtype: torch.dtype) -> _Transforms:
         powers = np.arange(terms)
         return np.sin(angles) ** powers * np.cos(angles) ** powers[::-1]
 
-    matrices = evaluate(side), np.linalg.inv(evaluate(side + 2)).T, np.kron(*[evaluate(3)] * 2)
+    interpolate = np.linalg.inv(evaluate(side + 2)).T
+    matrices = evaluate(side), interpolate, evaluate(3), evaluate(3)[:, ::-1]
     # Rounding leaves specks where zeros belong, and their products would be slow subnormals.
     exact = [np.where(abs(matrix) < 1e-12, 0, matrix) for matrix in matrices]
     return _Transforms(*(np.ascontiguousarray(m, f"f{dtype.itemsize}") for m in exact))
 
 
-def _pixels(x: Tensor) -> np.ndarray:
-    """(N, C, H, W) -> (N, H, W, C), sharing the memory of a channels-last tensor."""
-    return x.detach().permute(0, 2, 3, 1).contiguous().numpy()
+def _read(image: np.ndarray, points: Tensor, matrix: np.ndarray, side: int, first: int = 0) -> None:
+    """Transform the tiles of `image` from `first` on into `points`."""
+    arguments = image, points.numpy(), matrix, first, side
+    parallel_for(kernels.tiles_to_points, points.shape[1], *arguments)
 
 
-class _Tiling:
-    """Moves maps of one size into and out of Winograd's domain, a strip of tiles at a time."""
+def _write(
+    out: Tensor,
+    points: Tensor,
+    matrix: np.ndarray,
+    first: int = 0,
+    bias: Tensor | None = None,
+    relu: bool = False,
+) -> None:
+    """Transform `points` into the tiles of the channels-last `out` from `first` on."""
+    bias = out.new_zeros(out.shape[1]) if bias is None else bias.detach().contiguous()
+    arguments = pixels(out), points.numpy(), matrix, first, bias.numpy(), relu
+    parallel_for(kernels.points_to_tiles, points.shape[1], *arguments)
 
-    def __init__(self, x: Tensor, side: int) -> None:
-        batch, _, height, width = x.shape
-        self.x, self.side, self.points = x, side, (side + 2) ** 2
-        self.transforms = _transforms(side, x.dtype)
-        self.tiles = batch * -(-height // side) * -(-width // side)
-        # An odd length keeps a tile's points from landing in the same cache sets.
-        self.length = -(-self.tiles // max(1, round(self.tiles / _STRIP_TILES))) | 1
 
-    def strips(self, *channels: int) -> Iterator[tuple[int, list[Tensor]]]:
-        """Each strip's first tile, and a (points, tiles, C) buffer for each number of channels."""
-        buffers = [empty((self.points * self.length, count), self.x) for count in channels]
-        for first in range(0, self.tiles, self.length):
-            tiles = min(self.length, self.tiles - first)
-            yield first, [b[: self.points * tiles].view(self.points, tiles, -1) for b in buffers]
-
-    def weights(self, weight: Tensor) -> Tensor:
-        """(I, O, 3, 3) -> (points, I, O)."""
-        out = empty((self.points, *weight.shape[:2]), self.x)
-        matrix = torch.from_numpy(self.transforms.weight)
-        torch.mm(matrix, weight.reshape(-1, 9).T, out=out.view(self.points, -1))
-        return out
-
-    def read(self, image: np.ndarray, first: int, points: Tensor, matrix: np.ndarray) -> None:
-        arguments = image, points.numpy(), matrix, first, self.side
-        parallel_for(kernels.tiles_to_points, points.shape[1], *arguments)
-
-    def write(self, out: Tensor, first: int, points: Tensor, bias: Tensor, relu: bool) -> None:
-        arguments = points.numpy(), self.transforms.output, first, bias.numpy(), relu
-        parallel_for(kernels.points_to_tiles, points.shape[1], _pixels(out), *arguments)
+def _strips(x: Tensor, side: int, *channels: int) -> Iterator[tuple[int, list[Tensor]]]:
+    """Each strip's first tile, and a (points, tiles, C) buffer for each number of channels."""
+    batch, _, height, width = x.shape
+    total = batch * -(-height // side) * -(-width // side)
+    # An odd length keeps a tile's points from landing in the same cache sets.
+    length = -(-total // max(1, round(total / _STRIP_TILES))) | 1
+    for first in range(0, total, length):
+        shape = (side + 2) ** 2, min(length, total - first)
+        yield first, [scratch(slot, (*shape, count), x) for slot, count in enumerate(channels)]
 
 
 class _Convolution(torch.autograd.Function):
@@ -97,13 +91,14 @@ class _Convolution(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, side: int, relu: bool
     ) -> Tensor:
         out_channels, in_channels = weight.shape[:2]
-        tiling, image = _Tiling(x, side), _pixels(x)
-        weights = tiling.weights(weight.transpose(0, 1))
-        bias = x.new_zeros(out_channels) if bias is None else bias.detach().contiguous()
+        transforms, image = _transforms(side, x.dtype), pixels(x)
+        weights = scratch("weights", ((side + 2) ** 2, in_channels, out_channels), x)
+        _read(pixels(weight.transpose(0, 1)), weights, transforms.weight, 3)
         out = empty((len(x), out_channels, *x.shape[2:]), x, channels_last=True)
-        for first, (points, products) in tiling.strips(in_channels, out_channels):
-            tiling.read(image, first, points, tiling.transforms.input)
-            tiling.write(out, first, torch.bmm(points, weights, out=products), bias, relu)
+        for first, (points, products) in _strips(x, side, in_channels, out_channels):
+            _read(image, points, transforms.input, side, first)
+            torch.bmm(points, weights, out=products)
+            _write(out, products, transforms.output, first, bias, relu)
         ctx.side = side
         ctx.save_for_backward(x, weight, out if relu else None)
         return out
@@ -114,28 +109,29 @@ class _Convolution(torch.autograd.Function):
         """The input's gradient is `grad` convolved with the flipped weights. That is linear in
         them, so pairing it with the input gives their gradient from the same transformed `grad`.
         """
-        x, weight, activated = ctx.saved_tensors
+        (x, weight, activated), side = ctx.saved_tensors, ctx.side
         if activated is not None:
             masked = empty(grad.shape, x, channels_last=True)
             grad = torch.ops.aten.threshold_backward(grad, activated, 0, grad_input=masked)
-        out_channels, in_channels = weight.shape[:2]
-        tiling, image, gradient = _Tiling(x, ctx.side), _pixels(x), _pixels(grad)
+        transforms, gradient = _transforms(side, x.dtype), pixels(grad)
+        shape = (side + 2) ** 2, *weight.shape[:2]
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            weights, no_bias = tiling.weights(weight.flip(2, 3)), x.new_zeros(in_channels)
+            weights = scratch("weights", shape, x)
+            _read(pixels(weight), weights, transforms.flipped_weight, 3)
             grad_x = empty(x.shape, x, channels_last=True)
         if ctx.needs_input_grad[1]:
-            grad_weight = empty((tiling.points, out_channels, in_channels), x)
-        for first, (points, inputs) in tiling.strips(out_channels, in_channels):
-            tiling.read(gradient, first, points, tiling.transforms.input)
+            image, grad_weights = pixels(x), scratch("weight gradients", shape, x)
+            grad_weight = empty(weight.shape, x, channels_last=True)
+        for first, (points, inputs) in _strips(x, side, *weight.shape[:2]):
+            _read(gradient, points, transforms.input, side, first)
             if grad_x is not None:
-                tiling.write(grad_x, first, torch.bmm(points, weights, out=inputs), no_bias, False)
+                _write(grad_x, torch.bmm(points, weights, out=inputs), transforms.output, first)
             if grad_weight is not None:
-                tiling.read(image, first, inputs, tiling.transforms.output)
-                grad_weight.baddbmm_(points.transpose(1, 2), inputs, beta=1 if first else 0)
+                _read(image, inputs, transforms.output, side, first)
+                grad_weights.baddbmm_(points.mT, inputs, beta=1 if first else 0)
         if grad_weight is not None:
-            flipped = torch.from_numpy(tiling.transforms.weight).flip(1)
-            grad_weight = (grad_weight.flatten(1).T @ flipped).view(weight.shape)
+            _write(grad_weight, grad_weights, transforms.flipped_weight)
         if ctx.needs_input_grad[2]:
             grad_bias = torch.from_numpy(gradient).flatten(0, 2).sum(0)
         return grad_x, grad_weight, grad_bias, None, None

@@ -1,6 +1,7 @@
 _base_ = ["../imports.py", "mmseg::_base_/models/upernet_swin.py"]
 
 model = dict(
+    type="swin_mm.EncoderDecoder",
     data_preprocessor=dict(size=(512, 512)),
     backbone=dict(
         _delete_=True,
@@ -14,6 +15,6 @@ model = dict(
             type="Pretrained", checkpoint="hf://timm/swin_tiny_patch4_window7_224.ms_in1k"
         ),
     ),
-    decode_head=dict(num_classes=150),
-    auxiliary_head=dict(num_classes=150),
+    decode_head=dict(type="swin_mm.UPerHead", num_classes=150),
+    auxiliary_head=dict(type="swin_mm.FCNHead", num_classes=150),
 )

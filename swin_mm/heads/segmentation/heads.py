@@ -1,0 +1,99 @@
+"""mmseg's UPerHead and FCNHead: the same parameters and results, less work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmseg.models import decode_heads
+from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from mmseg.models.losses import CrossEntropyLoss
+from mmseg.utils import SampleList
+from torch import Tensor, nn
+
+from swin_mm.errors import UserError
+from swin_mm.ops import dispatch
+from swin_mm.ops.conv import FusedBlock, accelerate, conv3x3
+from swin_mm.ops.resample import adaptive_average, add_upsampled_conv, upsample
+from swin_mm.ops.resize import at_least_float32, resize_cross_entropy
+from swin_mm.registry import MODELS
+
+_EPS = torch.finfo(torch.float32).eps  # mmseg adds it to the denominators
+
+
+class FastHead(BaseDecodeHead):
+    """Fused convolutions, and a loss that never holds full-size logits."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        accelerate(self)
+
+    def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict:
+        seg_logits, criterion = at_least_float32(seg_logits), self.loss_decode
+        plain = type(criterion) is CrossEntropyLoss and criterion.reduction == "mean"
+        if not plain or criterion.use_sigmoid or criterion.use_mask or self.sampler is not None:
+            with torch.autocast(seg_logits.device.type, enabled=False):
+                return super().loss_by_feat(seg_logits, batch_data_samples)
+        labels = self._stack_batch_gt(batch_data_samples).squeeze(1)
+        counted = labels != self.ignore_index
+        labels, weights = labels * counted, counted.to(seg_logits)
+        pixels = counted.sum().to(seg_logits)
+        divisor = pixels if criterion.avg_non_ignore else labels.numel()
+        if criterion.class_weight is not None:
+            if len(criterion.class_weight) != self.num_classes:
+                given = len(criterion.class_weight)
+                raise UserError(
+                    f"class_weight has {given} values for {self.num_classes} classes: "
+                    "give one for each class."
+                )
+            weights = weights * seg_logits.new_tensor(criterion.class_weight)[labels]
+            divisor = weights.sum()
+        total, predicted = resize_cross_entropy(seg_logits, labels, weights, self.align_corners)
+        correct = ((predicted == labels) & counted).sum()
+        return {
+            criterion.loss_name: criterion.loss_weight * total / (divisor + _EPS),
+            "acc_seg": (100 * (correct + _EPS) / (pixels + _EPS)).float().view(1),
+        }
+
+
+@MODELS.register_module()
+class FCNHead(FastHead, decode_heads.FCNHead):
+    """mmseg's FCNHead."""
+
+
+@MODELS.register_module()
+class UPerHead(FastHead, decode_heads.UPerHead):
+    """mmseg's UPerHead, which convolves its coarse levels before upsampling them."""
+
+    def _merge(self, block: nn.Module, levels: list[Tensor]) -> Tensor:
+        """`block` applied to all levels, upsampled to the first one's size and concatenated."""
+        finest, size = levels[0], levels[0].shape[2:]
+        coarse = levels[1:]
+        early = [dispatch.convolves_first(x, size, self.channels) for x in coarse]
+        if not any(early) or not isinstance(block, FusedBlock) or block.observed:
+            coarse = [upsample(x, size, self.align_corners) for x in coarse]
+            return block(torch.cat([finest, *coarse], dim=1))
+        first, *weights = block.conv.weight.split([x.shape[1] for x in levels], dim=1)
+        out = conv3x3(finest, first, block.conv.bias)
+        for x, weight, convolve_first in zip(coarse, weights, early, strict=True):
+            if convolve_first:
+                out = add_upsampled_conv(out, x, weight, self.align_corners)
+            else:
+                out += conv3x3(upsample(x, size, self.align_corners), weight)
+        return block.finish(out)
+
+    def psp_forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        x = inputs[-1]
+        pooled = [block(adaptive_average(x, pool.output_size)) for pool, block in self.psp_modules]
+        return self._merge(self.bottleneck, [x, *pooled])
+
+    def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
+        inputs = self._transform_inputs(inputs)
+        top_down = self.psp_forward(inputs)
+        levels = [top_down]
+        for i in reversed(range(len(self.lateral_convs))):
+            lateral = self.lateral_convs[i](inputs[i])
+            top_down = upsample(top_down, lateral.shape[2:], self.align_corners, lateral)
+            del lateral  # the largest maps are freed as early as they can be
+            levels.insert(0, self.fpn_convs[i](top_down))
+        del top_down
+        return self._merge(self.fpn_bottleneck, levels)

@@ -1,0 +1,123 @@
+"""Bilinear resizing and pooling of feature maps, as a small matrix applied along each axis."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from swin_mm.ops import dispatch
+from swin_mm.ops.host import empty, parallel_for, pixels
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)  # a cached matrix may later be saved for a backward pass
+def resize_matrix(
+    source: int, target: int, align_corners: bool, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """(target, source): torch's own linear interpolation, read off from the identity."""
+    identity = torch.eye(source, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    weights = F.interpolate(identity[None], target, mode="linear", align_corners=align_corners)
+    return weights[0].T.contiguous().to(dtype)
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)
+def _tap_matrix(*resize: Any) -> Tensor:
+    """(target, 3 * source): resize each of three taps, shift it into place and add them up."""
+    padded = F.pad(resize_matrix(*resize), (0, 0, 1, 1))  # the convolution's zero padding
+    return torch.stack([padded[:-2], padded[1:-1], padded[2:]], dim=2).flatten(1)
+
+
+def _banded_product(matrix: Tensor, x: np.ndarray, out: np.ndarray, base: np.ndarray) -> None:
+    from swin_mm.ops.vector_kernels import banded_product  # loads numba
+
+    weights = matrix.contiguous().numpy()
+    used = weights != 0
+    bands = np.stack([used.argmax(1), used.shape[1] - used[:, ::-1].argmax(1)], axis=1)
+    bands[~used.any(1)] = 0
+    parallel_for(banded_product, len(out) * len(weights), x, out, weights, bands, base)
+
+
+class _Resample(torch.autograd.Function):
+    """rows · x · columnsᵀ + base for each channel, skipping the zeros outside the bands."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor, columns: Tensor, base: Tensor | None) -> Tensor:
+        ctx.matrices = rows, columns
+        (batch, channels, x_rows, _), height, width = x.shape, len(rows), len(columns)
+        wide = empty((batch * x_rows, width, channels), x).numpy()
+        _banded_product(columns, pixels(x).reshape(len(wide), -1, channels), wide, wide[:0])
+        out = empty((batch, channels, height, width), x, channels_last=True)
+        lines = pixels(out).reshape(batch, height, -1)  # (N, H, W * C)
+        start = lines[:0] if base is None else pixels(base).reshape(lines.shape)
+        _banded_product(rows, wide.reshape(batch, x_rows, -1), lines, start)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, columns = ctx.matrices
+        grad_base = grad if ctx.needs_input_grad[3] else None
+        return _Resample.apply(grad, rows.T, columns.T, None), None, None, grad_base
+
+
+def _resample(x: Tensor, rows: Tensor, columns: Tensor, base: Tensor | None = None) -> Tensor:
+    if dispatch.uses_kernels(x, x.shape[1]):
+        return _Resample.apply(x, rows, columns, base)
+    # With the matrix expanded, bmm reads the map where it lies; matmul would transpose it.
+    batch, channels = x.shape[0], x.shape[1]
+    lines = x.permute(0, 2, 3, 1).flatten(0, 1)  # (N * h, w, C)
+    wide = torch.bmm(columns.expand(lines.shape[0], -1, -1), lines)
+    out = torch.bmm(rows.expand(batch, -1, -1), wide.reshape(batch, rows.shape[1], -1))
+    out = out.reshape(batch, rows.shape[0], columns.shape[0], channels).permute(0, 3, 1, 2)
+    return out if base is None else base + out
+
+
+def upsample(x: Tensor, size: Any, align_corners: bool, base: Tensor | None = None) -> Tensor:
+    """Resize `x` bilinearly to `size` and add `base`."""
+    if not dispatch.uses_kernels(x, x.shape[1]):
+        out = F.interpolate(x, size, mode="bilinear", align_corners=align_corners)
+        return out if base is None else base + out
+    rows, columns = (
+        resize_matrix(source, target, align_corners, x.dtype, x.device)
+        for source, target in zip(x.shape[2:], size, strict=True)
+    )
+    return _resample(x, rows, columns, base)
+
+
+def add_upsampled_conv(base: Tensor, x: Tensor, weight: Tensor, align_corners: bool) -> Tensor:
+    """`base + conv2d(upsample(x), weight, padding=1)`, mixing channels at the size of `x`.
+
+    Resizing treats all channels alike, so it commutes with each of the nine taps' products.
+    """
+    (batch, channels, height, width), out_channels = x.shape, len(weight)
+    taps = F.linear(x.permute(0, 2, 3, 1), weight.permute(2, 3, 0, 1).reshape(-1, channels))
+    # (N, h, w, dy, dx, C) -> (N, h * dy, w * dx, C)
+    taps = taps.view(batch, height, width, 3, 3, out_channels).transpose(2, 3)
+    taps = taps.reshape(batch, 3 * height, 3 * width, out_channels)
+    rows, columns = (
+        _tap_matrix(source, target, align_corners, taps.dtype, x.device)
+        for source, target in zip(x.shape[2:], base.shape[2:], strict=True)
+    )
+    return _resample(taps.permute(0, 3, 1, 2), rows, columns, base)
+
+
+def _pool_matrix(x: Tensor, axis: int, bins: int) -> Tensor:
+    """(bins, size): bin i averages from floor(i * size / bins) to ceil((i + 1) * size / bins)."""
+    size = x.shape[axis]
+    position = torch.arange(size, device=x.device) * bins
+    start = torch.arange(bins, device=x.device)[:, None] * size
+    inside = ((position + bins > start) & (position < start + size)).to(x.dtype)
+    return inside / inside.sum(1, keepdim=True)
+
+
+def adaptive_average(x: Tensor, bins: int | tuple[int, int]) -> Tensor:
+    """`adaptive_avg_pool2d`, whose export by itself fixes the windows of the example's size."""
+    if not dispatch.exporting():
+        return F.adaptive_avg_pool2d(x, bins)
+    down, across = (bins, bins) if isinstance(bins, int) else bins
+    return _pool_matrix(x, 2, down) @ x @ _pool_matrix(x, 3, across).transpose(0, 1)

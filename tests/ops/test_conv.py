@@ -1,0 +1,232 @@
+import copy
+import pickle
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from mmcv.cnn import ConvModule
+from torch import nn
+
+from swin_mm.ops import dispatch, host, winograd
+from swin_mm.ops.conv import Conv2d, accelerate
+
+
+def error(ours, stock):
+    return ((ours - stock).abs().max() / stock.abs().max()).item()
+
+
+def with_gradients(function, *inputs):
+    out = function(*inputs)
+    slope = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1))
+    return out, *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], slope)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@given(
+    side=st.integers(2, 7),
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 17), st.integers(1, 17)),
+    channels=st.sampled_from([(64, 64), (64, 128), (128, 64)]),
+    relu=st.booleans(),
+    needed=st.tuples(st.booleans(), st.booleans()),
+    strip=st.sampled_from([4, 320]),
+)
+def test_winograd_equals_direct_convolution(side, shape, channels, relu, needed, strip):
+    x = torch.randn(shape[0], channels[0], *shape[1:]).double().requires_grad_(needed[0])
+    weight = torch.randn(channels[1], channels[0], 3, 3).double().requires_grad_(needed[1])
+    inputs = x, weight, torch.randn(channels[1]).double().requires_grad_()
+    activate = F.relu if relu else torch.clone
+    expected = with_gradients(lambda *args: activate(F.conv2d(*args, padding=1)), *inputs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "_STRIP_TILES", strip)
+        found = with_gradients(lambda *args: winograd.convolve(*args, side, relu), *inputs)
+    assert max(map(error, found, expected)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("shape", "side", "limit"),
+    [((2, 256, 47, 53), 6, 3e-5), ((64, 256, 7, 7), 7, 6e-5), ((16, 256, 14, 14), 7, 6e-5)],
+)
+def test_float32_rounding_of_the_largest_tiles(shape, side, limit):
+    x = torch.randn(shape).relu().requires_grad_()
+    weight = torch.randn(256, 256, 3, 3, requires_grad=True)
+    assert dispatch.winograd_tile(x, 256) == side
+    found = with_gradients(lambda *args: winograd.convolve(*args, None, side, False), x, weight)
+    expected = with_gradients(lambda *args: F.conv2d(*args, padding=1), x, weight)
+    assert max(map(error, found, expected)) < limit
+
+
+def test_torch_keeps_what_winograd_would_lose():
+    large = torch.empty(1, 256, 64, 64)
+    assert dispatch.winograd_tile(large, 256)
+    for x in (large[..., :4, :4], large[:, :48], large[:0], large.bfloat16(), large.to("meta")):
+        assert not dispatch.winograd_tile(x, 256)
+    with torch.autocast("cpu"):
+        assert not dispatch.winograd_tile(large, 256)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"stride": 2},
+        {"dilation": 2},
+        {"groups": 2},
+        {"padding_mode": "reflect"},
+        {"padding": 0},
+    ],
+)
+def test_any_layer_keeps_its_result(options):
+    stock = nn.Conv2d(64, 128, 3, **{"padding": 1, **options})
+    ours, x = accelerate(copy.deepcopy(stock)), torch.randn(1, 64, 33, 40)
+    assert type(ours) is Conv2d
+    assert error(ours(x), stock(x)) < 3e-5
+    assert error(ours(x[0]), stock(x[0])) < 3e-5
+
+
+def test_no_rois_give_zero_gradients():
+    block = accelerate(ConvModule(64, 64, 3, padding=1))
+    out = block(torch.empty(0, 64, 7, 7))
+    out.sum().backward()
+    assert out.shape == (0, 64, 7, 7)
+    assert not block.conv.weight.grad.any()
+
+
+def test_wrong_channels_get_torchs_message():
+    with pytest.raises(RuntimeError, match="expected input"):
+        Conv2d(64, 64, 3, padding=1)(torch.randn(1, 128, 32, 32))
+
+
+def test_a_trace_holds_a_plain_convolution():
+    layer = Conv2d(64, 64, 3, padding=1)
+    traced, x = torch.jit.trace(layer, torch.randn(1, 64, 32, 32)), torch.randn(1, 64, 20, 45)
+    assert "aten::_convolution" in str(traced.graph)
+    assert error(traced(x), layer(x)) < 3e-5
+
+
+def blocks(**options):
+    stock = ConvModule(64, 64, **{"kernel_size": 3, "padding": 1, **options})
+    for name, value in stock.state_dict().items():
+        if name != "conv.weight" and value.is_floating_point():
+            value.uniform_(0.5, 1.5)
+    return accelerate(copy.deepcopy(stock)), stock
+
+
+BN = {"type": "BN"}
+
+
+@pytest.mark.filterwarnings("ignore:Unnecessary conv bias")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"act_cfg": None},
+        {"norm_cfg": BN},
+        {"norm_cfg": BN, "bias": True, "act_cfg": {"type": "GELU"}},
+        {"norm_cfg": BN | {"affine": False}, "kernel_size": 1, "padding": 0},
+        {"norm_cfg": BN | {"track_running_stats": False}},
+        {"norm_cfg": {"type": "GN", "num_groups": 4}},
+        {"norm_cfg": BN, "order": ("norm", "conv", "act")},
+        {"norm_cfg": BN, "padding_mode": "reflect"},
+        {"norm_cfg": BN, "with_spectral_norm": True},
+    ],
+)
+def test_fused_blocks_equal_mmcvs(options, training):
+    def run(block, x):
+        block.double().train(training)
+        with torch.no_grad():
+            frozen = block(x), block(x[..., :3, :3]), block(x, activate=False)
+        weights = [p for name, p in block.named_parameters() if name != "conv.bias"]
+        found = with_gradients(lambda x, *_: block(x), x, *weights)
+        return *frozen, *found, *(b for b in block.buffers() if b.dim())
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 64, 19, 22).double().requires_grad_()
+    ours, stock = blocks(**options)
+    assert max(map(error, run(ours, x), run(stock, x))) < 1e-11
+
+
+def test_weights_never_go_stale():
+    ours, stock = (block.eval() for block in blocks(norm_cfg=BN))
+    x = torch.randn(1, 64, 32, 32)
+
+    def step(block):
+        for parameter in block.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        torch.optim.AdamW(block.parameters(), lr=0.01, fused=True).step()
+
+    other = blocks(norm_cfg=BN)[1].state_dict()
+    edits = [
+        step,
+        lambda block: block.conv.weight.data.neg_(),
+        lambda block: block.bn.running_var.data.mul_(3),
+        lambda block: block.load_state_dict(other),
+    ]
+    with torch.no_grad():
+        for edit in edits:
+            before = ours(x)
+            edit(ours), edit(stock)
+            assert error(ours(x), stock(x)) < 3e-5 < error(before, stock(x))
+
+
+def test_hooks_see_each_layer():
+    ours, stock = (block.eval() for block in blocks(norm_cfg=BN))
+    x, seen = torch.randn(1, 64, 32, 32), []
+    ours.conv.register_forward_hook(lambda _, __, out: seen.append(out))
+    with torch.no_grad():
+        ours(x)
+    assert error(seen[0], stock.conv(x)) < 3e-5
+
+
+def test_blocks_survive_copying():
+    block, x = blocks(norm_cfg=BN)[0].eval(), torch.randn(1, 64, 32, 32)
+    for clone in (copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
+        assert type(clone) is type(block) and isinstance(clone, ConvModule)
+        assert torch.equal(clone(x), block(x))
+
+
+def test_threads_give_the_same_values_on_every_call(two_threads):
+    layers = [Conv2d(64, 64, 3, padding=1) for _ in range(2)]
+    x, results = torch.randn(1, 64, 50, 60), {}
+
+    def work(layer):
+        results[layer] = [layer(x) for _ in range(3)]
+
+    callers = [threading.Thread(target=work, args=[layer]) for layer in layers]
+    [caller.start() for caller in callers]
+    [caller.join() for caller in callers]
+    for layer in layers:
+        assert error(results[layer][0], F.conv2d(x, layer.weight, layer.bias, padding=1)) < 3e-5
+        assert all(torch.equal(out, results[layer][0]) for out in results[layer])
+
+
+def test_parallel_for_covers_the_range_and_raises_a_workers_error(two_threads):
+    seen = []
+    host.parallel_for(lambda start, stop: seen.extend(range(start, stop)), 7)
+    assert sorted(seen) == list(range(7))
+    with pytest.raises(ZeroDivisionError):
+        host.parallel_for(lambda _, stop: 1 / (stop - 7), 7)
+
+
+def test_forked_data_workers_can_convolve(two_threads):
+    layer, x = Conv2d(64, 64, 3, padding=1).requires_grad_(False), torch.randn(1, 64, 32, 32)
+    expected = layer(x)
+    loader = torch.utils.data.DataLoader(
+        [x], None, collate_fn=layer, num_workers=1, timeout=60, multiprocessing_context="fork"
+    )
+    assert error(next(iter(loader)), expected) < 1e-5
