@@ -132,7 +132,7 @@ def _start_training(module: ModuleType) -> None:
         """`load_from` may leave new layers when training starts, but not when testing does."""
         fine_tune = vars(runner).pop("_starts_training", False)
         if fine_tune and _our_backbones(runner.model):
-            from swin_mm.weights.loading import unwrap
+            from swin_mm.weights import unwrap
 
             metainfo = getattr(runner.train_dataloader.dataset, "metainfo", {})
             vars(unwrap(runner.model)).setdefault("dataset_meta", metainfo)

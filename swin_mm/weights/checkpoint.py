@@ -34,6 +34,7 @@ class Checkpoint(dict[str, Any]):
 
 
 def name_of(checkpoint: Any) -> str:
+    """What to call a checkpoint at the start of a message."""
     return checkpoint.source if isinstance(checkpoint, Checkpoint) else "The checkpoint"
 
 

@@ -185,7 +185,7 @@ class _Plan:
                 layers.add(layer)
                 resized |= self.wanted[key].shape[:1] != self.given[key].shape[:1]
         theirs, ours = (
-            _class_names(meta)
+            class_names(meta)
             for meta in (dataset_meta(checkpoint), getattr(module, "dataset_meta", {}))
         )
         if layers and (resized or (theirs and ours and theirs != ours)):
@@ -276,11 +276,14 @@ def _under(weights: Weights, prefix: str) -> Weights:
     return part
 
 
-def _class_names(meta: Mapping[str, Any] | None) -> list[str]:
-    """Releases spell the same classes differently: 'potted_plant' and 'potted plant'."""
+def class_names(meta: Mapping[str, Any] | None) -> list[str]:
+    """Class names to compare: releases write both 'potted_plant' and 'potted plant'."""
     return [
         str(name).replace("_", " ").strip().casefold() for name in (meta or {}).get("classes") or ()
     ]
+
+
+_class_names = class_names
 
 
 def _some(items: list[str]) -> str:

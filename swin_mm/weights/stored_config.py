@@ -28,9 +28,9 @@ _UNSAFE = re.compile(
     r"|text_transformers|text_encoder|timm_backbone|vpd|rfsearch)\..*|.*\.(Albu|LoadBiomedical\w+)"
 )
 # Keys that read or write files, and that testing and prediction can do without.
-_DROPPED = {
-    *("pretrained", "backend_args", "file_client_args", "proposal_file"),
-    *("outfile_prefix", "output_dir", "collect_dir", "format_only"),
+_CLEARED = {
+    *("init_cfg", "pretrained", "backend_args", "file_client_args", "proposal_file"),
+    *("outfile_prefix", "output_dir", "collect_dir"),
 }
 _WORD = re.compile(r"[\w-]*")
 
@@ -169,9 +169,9 @@ class _Vetter:
                 raise _Refused(f"has the key {key!r}")
             if key == "type":
                 vetted[key] = self._class(value, str(name), registries)
-            elif key == "init_cfg" or (key == "class_weight" and isinstance(value, str)):
+            elif key in _CLEARED or (key == "class_weight" and isinstance(value, str)):
                 vetted[key] = None
-            elif key not in _DROPPED:
+            else:
                 vetted[key] = self.part(value, key, registries)
         return vetted
 
