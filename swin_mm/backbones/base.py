@@ -44,7 +44,7 @@ class WindowAttention(nn.Module):
         self.register_buffer("relative_position_index", bias_rows(window), persistent=False)
 
     def attend(self, qkv: Tensor, pad: Tensor | None, shape: tuple[int, int, int]) -> Tensor:
-        """(tokens, 3 * channels) of maps of `shape` (batch, height, width) to (tokens, channels)."""
+        """(tokens, 3 * channels) to (tokens, channels); `shape` is (batch, height, width)."""
         table, rows = self.relative_position_bias_table, self.relative_position_index
         if table is None:
             bias = qkv.new_zeros(self.heads, *rows.shape)

@@ -14,6 +14,6 @@ def batch_norm(norm: Any, x: Tensor) -> Tensor:
     synchronised = isinstance(norm, nn.SyncBatchNorm) and torch.distributed.is_initialized()
     if synchronised and torch.distributed.get_world_size(norm.process_group) > 1:
         return norm(x)  # the other processes bring more values, and wait for ours
-    return F.batch_norm(
-        x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps
-    )
+    # Copied, because a later batch may update them before this one's backward pass.
+    mean, variance = norm.running_mean.clone(), norm.running_var.clone()
+    return F.batch_norm(x, mean, variance, norm.weight, norm.bias, eps=norm.eps)

@@ -76,8 +76,7 @@ def test_frozen_statistics_stay(options, still):
 
 def test_norm_cfg_reaches_every_norm():
     model = ShuffleTransformer(**TINY, norm_cfg=dict(type="SyncBN"))
-    assert {type(m) for m in model.modules() if hasattr(m, "running_mean")} == {
-        torch.nn.SyncBatchNorm
-    }
+    norms = [m for m in model.modules() if hasattr(m, "running_mean")]
+    assert {isinstance(norm, torch.nn.SyncBatchNorm) for norm in norms} == {True}
     with pytest.raises(UserError, match="BN or SyncBN"):
         ShuffleTransformer(**TINY, norm_cfg=dict(type="LN"))
