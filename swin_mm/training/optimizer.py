@@ -1,0 +1,141 @@
+"""Precision, the optimiser, and one step of it over several micro-batches."""
+
+import math
+from collections import defaultdict
+from contextlib import nullcontext
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from mmengine import dist
+from mmengine.config import Config
+from mmengine.optim import AmpOptimWrapper, OptimWrapper, build_optim_wrapper
+from torch import nn
+
+from swin_mm.errors import UserError
+from swin_mm.training.batches import MicroBatch
+
+if TYPE_CHECKING:
+    from swin_mm.training.runner import Runner
+
+# The published recipes name these for parameters that only some backbone settings create.
+_OPTIONAL_KEYS = {"absolute_pos_embed", "relative_position_bias_table"}
+
+
+def wants_amp(config: Config) -> bool:
+    """The stock tools' `--amp` flags only change the optimiser wrapper's type."""
+    wrapper = config.get("optim_wrapper") or {}
+    return bool(config.get("amp")) or "AmpOptimWrapper" in str(wrapper.get("type"))
+
+
+def amp_dtype(device: torch.device, asked: str | None = None) -> torch.dtype | None:
+    """The low precision that `device` computes quickly, if any."""
+    if device.type == "cpu":
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return torch.bfloat16 if native else None
+    if device.type != "cuda":
+        return None
+    if asked != "float16" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float16
+
+
+def build_optimizer(runner: "Runner", config: dict[str, Any]) -> OptimWrapper:
+    config = deepcopy(config)
+    if config.get("accumulative_counts", 1) != 1:
+        raise UserError(
+            "optim_wrapper.accumulative_counts would change what an iteration is; remove it and "
+            "set effective_batch_size to the number of images a step"
+        )
+    config.pop("dtype", None)
+    loss_scale = config.pop("loss_scale", "dynamic")
+    if runner.amp_dtype == torch.float16:
+        config.update(type="AmpOptimWrapper", loss_scale=loss_scale)
+    elif "AmpOptimWrapper" in str(config.get("type")):
+        config["type"] = "OptimWrapper"
+    optimizer = config["optimizer"]
+    fusable = optimizer["type"] in ("AdamW", "Adam") and runner.device.type in ("cpu", "cuda")
+    if fusable and not optimizer.get("foreach"):
+        optimizer.setdefault("fused", True)
+    custom_keys = (config.get("paramwise_cfg") or {}).get("custom_keys", {})
+    _refuse_unmatched_keys(runner.network, custom_keys)
+    wrapper = build_optim_wrapper(runner.network, config)
+    _merge_groups(wrapper.optimizer)
+    return wrapper
+
+
+def _refuse_unmatched_keys(model: nn.Module, custom_keys: dict[str, Any]) -> None:
+    names = [name for name, _ in model.named_parameters()]
+    for key in custom_keys:
+        if key not in _OPTIONAL_KEYS and not any(key in name for name in names):
+            raise UserError(
+                f"optim_wrapper.paramwise_cfg.custom_keys has {key!r}, which is part of no "
+                "parameter's name, so its settings would apply to nothing; correct or remove it"
+            )
+
+
+def _merge_groups(optimizer: torch.optim.Optimizer) -> None:
+    """mmengine makes a group of each parameter, and a fused kernel takes one group at a time."""
+    merged: dict[str, dict[str, Any]] = {}
+    for group in optimizer.param_groups:
+        settings = repr(sorted((key, value) for key, value in group.items() if key != "params"))
+        merged.setdefault(settings, group | {"params": []})["params"] += group["params"]
+    optimizer.param_groups[:] = merged.values()
+
+
+def take_step(runner: "Runner", step: list[MicroBatch]) -> dict[str, float]:
+    """Update the weights once, and return the losses. `loss` is over all processes' images."""
+    network, wrapper = runner.network, runner.optim_wrapper
+    logs = []
+    for batch in step:
+        batch.seed_model()
+        with (
+            runner.model.no_sync()
+            if runner.distributed and batch is not step[-1]
+            else nullcontext()
+        ):
+            with runner.autocast():
+                losses = runner.model(**network.data_preprocessor(batch.data, True), mode="loss")
+            loss, logged = network.parse_losses(losses)
+            wrapper.backward(loss * (batch.weight * runner.world_size))  # processes are averaged
+        logs.append({name: value.detach() for name, value in logged.items()})
+
+    parameters = [p for p in network.parameters() if p.grad is not None]
+    total = sum(batch.weight * log["loss"].double() for batch, log in zip(step, logs, strict=True))
+    dist.all_reduce(total)
+    # The float16 scaler overflows on purpose, and skips those steps.
+    if not math.isfinite(total) or not (
+        isinstance(wrapper, AmpOptimWrapper)
+        or torch.nn.utils.get_total_norm([p.grad for p in parameters]).isfinite()
+    ):
+        raise _divergence(runner, step, logs)
+    wrapper.step()
+    wrapper.zero_grad()
+    # Fused optimisers and BatchNorm write without telling autograd, which cached weights rely on.
+    statistics = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
+    torch.autograd.graph.increment_version(parameters + statistics)
+
+    means: dict[str, float] = defaultdict(float)
+    for log in logs:
+        for name, value in log.items():
+            means[name] += float(value) / len(logs)
+    return means | {"loss": float(total)}
+
+
+def _divergence(runner: "Runner", step: list[MicroBatch], logs: list[dict]) -> UserError:
+    mine = [
+        (
+            [f"{k} is {float(v)}" for k, v in log.items() if k != "loss" and not v.isfinite()],
+            [str(sample.get("img_path", "?")) for sample in batch.data["data_samples"]],
+        )
+        for batch, log in zip(step, logs, strict=True)
+    ]
+    batches = [batch for theirs in dist.all_gather_object(mine) for batch in theirs]
+    guilty = [batch for batch in batches if batch[0]] or batches
+    faults, images = (dict.fromkeys(x for batch in guilty for x in batch[i]) for i in (0, 1))
+    return UserError(
+        f"training diverged at iteration {runner.iter + 1}: "
+        f"{', '.join(faults) or 'the gradient is not finite'}, on {', '.join(images)}. "
+        f"{runner.record.what_is_kept()} Check those images' labels, or lower the learning rate "
+        "with --cfg-options optim_wrapper.optimizer.lr=..."
+    )
