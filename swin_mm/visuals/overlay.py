@@ -2,7 +2,7 @@
 
 import colorsys
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -47,11 +47,14 @@ def draw_instances(
     labels: np.ndarray | Sequence[int],
     classes: Sequence[str],
     *,
-    masks: Sequence[Mask | None] | None = None,
+    masks: Sequence[Mask | Callable[[], Mask] | None] | None = None,
     scores: np.ndarray | Sequence[float] | None = None,
     palette: Palette | None = None,
 ) -> Image.Image:
-    """Draw xyxy boxes, their masks and a caption each on a copy of an RGB image."""
+    """Draw xyxy boxes, their masks and a caption each on a copy of an RGB image.
+
+    A mask may be given as a function that makes it, so that only one is in memory at a time.
+    """
     canvas, zoom = _canvas(image)
     corners = np.asarray(boxes, dtype=np.float64).reshape(-1, 4) * zoom
     colours = [tuple(colour) for colour in class_colours(len(classes), palette).tolist()]
@@ -62,6 +65,7 @@ def draw_instances(
 
     for i in order:
         if masks is not None and (mask := masks[i]) is not None:
+            mask = mask() if callable(mask) else mask
             _paint_mask(canvas, mask, zoom, colours[labels[i]], max(1, font_sizes[i] // 12))
 
     picture = Image.fromarray(canvas)
@@ -188,7 +192,7 @@ def _paint_mask(
 def _place_caption(
     box: np.ndarray, size: tuple[float, float], bounds: tuple[int, int], taken: np.ndarray
 ) -> np.ndarray:
-    """The xyxy place along a box's edge, inside the picture, that hides least of the `taken` places."""
+    """The xyxy place at the edge of a box, inside the picture, that hides least of `taken`."""
     width, height = size
     starts = np.array(
         [

@@ -1,0 +1,95 @@
+"""Our ONNX files: what their metadata holds, and running them."""
+
+import ast
+import json
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from torch import Tensor
+
+from swin_mm import weights
+from swin_mm.errors import UserError
+from swin_mm.inference.preprocessing import Preprocessing
+from swin_mm.openmmlab.config import task_of
+
+MODEL_TYPE = "swin_mm.OnnxModel"
+_KEY = "swin_mm"
+
+
+def require(package: str) -> Any:
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise UserError(f"ONNX files need {package}: pip install onnx onnxruntime") from error
+
+
+def describe(path: Path, config: Config, dataset_meta: Mapping[str, Any]) -> None:
+    """Add metadata to a file: JSON for other programs, and a checkpoint's `meta` for this one."""
+    meta = {"dataset_meta": dict(dataset_meta)}
+    weights.stamp(meta, config)
+    weights.stamp(meta, weights.stored_config({"meta": meta}))  # only what testing needs
+    public = {
+        "task": task_of(config),
+        "classes": dataset_meta["classes"],
+        "class_ids": dataset_meta["class_ids"],
+        "preprocessing": Preprocessing(config).describe(),
+        "postprocessing": config.model.get("test_cfg"),
+    }
+    onnx = require("onnx")
+    graph = onnx.load(path)
+    # Configs tell tuples from lists, which JSON cannot.
+    onnx.helper.set_model_props(
+        graph, {k: json.dumps(v) for k, v in public.items()} | {_KEY: repr(meta)}
+    )
+    onnx.save(graph, path)
+
+
+def read(path: Path) -> tuple[Config, dict[str, Any]]:
+    """A config whose model runs the file, and a checkpoint with its `meta` and no weights."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Check the path.")
+    onnx = require("onnx")
+    try:
+        graph = onnx.load(path, format="protobuf", load_external_data=False)
+        meta = ast.literal_eval({entry.key: entry.value for entry in graph.metadata_props}[_KEY])
+        contents = {"state_dict": {}, "meta": {key: meta[key] for key in ("dataset_meta", _KEY)}}
+    except Exception as error:  # protobuf's own, or whatever the text makes the parser raise
+        raise UserError(
+            f"{path} is damaged, or is not a file that `swin-mm export` wrote. Export it again."
+        ) from error
+    config = Config(weights.stored_config(weights.checkpoint.Checkpoint(contents, path)))
+    config.model.update(type=MODEL_TYPE, path=str(path))
+    return config, contents
+
+
+class Session:
+    """ONNX Runtime, taking and giving tensors."""
+
+    def __init__(self, path: str | Path, device: str | None = None) -> None:
+        runtime = require("onnxruntime")
+        has_cuda = "CUDAExecutionProvider" in runtime.get_available_providers()
+        kind, _, index = (device or ("cuda" if has_cuda else "cpu")).partition(":")
+        if kind != "cpu" and not (kind == "cuda" and has_cuda):
+            raise UserError(
+                f"This ONNX Runtime cannot use '{device}'. "
+                "Use --device cpu, or install onnxruntime-gpu for cuda."
+            )
+        providers = [("CUDAExecutionProvider", {"device_id": index or "0"})] * (kind == "cuda")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4  # errors are raised too
+        try:
+            self._session = runtime.InferenceSession(
+                path, options, [*providers, "CPUExecutionProvider"]
+            )
+        except Exception as error:  # its exceptions share no base class
+            raise UserError(f"ONNX Runtime cannot load {path}: {error}") from error
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        names = [each.name for each in self._session.get_inputs()]
+        feed = {name: tensor.cpu().numpy() for name, tensor in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(array) for array in self._session.run(None, feed)]
