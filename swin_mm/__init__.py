@@ -19,7 +19,7 @@ _HOMES = {
     "test": "swin_mm.training.api",
     "make_config": "swin_mm.training.api",
     "demo": "swin_mm.training.demo",
-    "check": "swin_mm.data",
+    "check_dataset": "swin_mm.data",
     "Predictor": "swin_mm.inference",
     "predict": "swin_mm.inference",
     "export": "swin_mm.inference",

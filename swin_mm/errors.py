@@ -11,8 +11,12 @@ class UserError(Exception):
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Turn a `UserError` into one message and a non-zero exit, with no traceback."""
+    """Turn a `UserError` or an unusable path into one message and a non-zero exit."""
     try:
         yield
     except UserError as error:
         sys.exit(f"error: {error}")
+    except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        sys.exit(f"error: cannot use {error.filename}: {error.strerror}. Choose another path.")
+    except KeyboardInterrupt:
+        sys.exit(130)

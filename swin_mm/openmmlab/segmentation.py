@@ -1,6 +1,6 @@
 """Repairs to mmseg's loss."""
 
-from collections.abc import Callable
+from functools import wraps
 from inspect import signature
 from types import ModuleType
 from typing import Any
@@ -12,8 +12,10 @@ import wrapt
 def _weigh_classes_around_ignored_pixels(module: ModuleType) -> None:
     """The weighted mean indexes `class_weight` with the ignore label, so padding crashes it."""
 
-    @wrapt.patch_function_wrapper(module, "cross_entropy")
-    def cross_entropy(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
+    stock = module.cross_entropy
+
+    @wraps(stock)  # a plain function: losses hold it, and models are copied and pickled
+    def cross_entropy(*args: Any, **kwargs: Any) -> Any:
         call = signature(stock).bind(*args, **kwargs)
         call.apply_defaults()
         given = call.arguments
@@ -23,3 +25,5 @@ def _weigh_classes_around_ignored_pixels(module: ModuleType) -> None:
             counted = labels[labels != given["ignore_index"]]
             given["avg_factor"] = given["class_weight"][counted].sum()
         return stock(**given)
+
+    vars(module)["cross_entropy"] = cross_entropy

@@ -1,0 +1,141 @@
+"""The `swin-mm` command: argument parsing, and a call to the Python function of the same name."""
+
+import json
+import sys
+from argparse import SUPPRESS, ArgumentParser
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import DictAction
+
+import swin_mm
+from swin_mm import catalog, data
+from swin_mm.errors import UserError, reporting
+
+_MODEL = "a name from `swin-mm list`, or a config file"
+_CHECKPOINT = "a .pth or .onnx file, or a model's name for its published weights"
+# fmt: off
+_FLAGS: dict[str, dict[str, Any]] = {
+    "--model": dict(help=f"for other people's checkpoints: {_MODEL}"),
+    "--data": dict(metavar="DIR", help="a folder of images and labels"),
+    "--epochs": dict(type=int, metavar="N", help="times each training image is shown"),
+    "--size": dict(type=int, metavar="PX",
+                   help="the longer image side (detection) or the crop side (segmentation)"),
+    "--batch-size": dict(type=int, metavar="N", help="images at a time in each process"),
+    "--weights": dict(metavar="W", help="a path, URL or Hugging Face id of a backbone or whole "
+                      "model, 'published' or 'none' (default: ImageNet)"),
+    "--seed": dict(type=int, metavar="N", help="makes the run repeatable"),
+    "--cfg-options": dict(nargs="+", action=DictAction, metavar="K=V",
+                          help="config values to override, such as optim_wrapper.optimizer.lr=1e-4"),
+    "--work-dir": dict(metavar="DIR", help="for checkpoints, scores and the report"),
+    "--resume": dict(action="store_true", help="continue the run in the work directory"),
+    "--amp": dict(action="store_true", help="mixed precision, where the device has it"),
+    "--device": dict(help="cpu, cuda or cuda:N (default: a GPU if there is one)"),
+    "--split": dict(help="train, val (the default), test or all"),
+    "--tta": dict(action="store_true", help="multi-scale and mirrored testing (UPerNet)"),
+    "--tile": dict(type=int, metavar="PX", help="predict at full resolution, in tiles of this side"),
+    "--min-score": dict(type=float, metavar="S", help="draw objects from this score (default 0.3)"),
+    "--json": dict(action="store_true", dest="as_json", help="print JSON"),
+}
+# fmt: on
+_RECIPE = "--data --epochs --size --batch-size --weights --seed --cfg-options"
+
+
+def _list() -> None:
+    rows = [("MODEL", "PARAMETERS", "PUBLISHED RESULT", "WEIGHTS")]
+    for name, model in catalog.MODELS.items():
+        result = f"{model.scores} ({model.credit})" if model.scores else "-"
+        rows.append((name, f"{model.parameters}M", result, "published" if model.weights else "-"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _check(folder: str, data_options: dict, as_json: bool = False, out: str | None = None) -> None:
+    description = data.inspect_dataset(folder, **data_options)
+    summary = data.summarise(description)
+    print(json.dumps(summary, indent=2) if as_json else data.format_summary(description))
+    if out and description.splits:
+        from swin_mm.visuals.sheet import save_sheet
+
+        print(f"Samples: {save_sheet(description, out)}", file=sys.stderr)
+    if description.error:
+        sys.exit(1)
+
+
+def _config(out: str, **arguments: Any) -> None:
+    if Path(out).suffix != ".py":
+        raise UserError(f"--out must name a .py file, not {out}")
+    if Path(out).exists():
+        raise UserError(f"{out} exists already; remove it, or choose another --out")
+    config = swin_mm.make_config(**arguments)
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
+    config.dump(out)
+    print(f"Wrote {out}. Train it with: swin-mm train {out}")
+
+
+def _predict(**arguments: Any) -> None:
+    if failures := swin_mm.predict(**arguments):
+        raise UserError(f"{len(failures)} of the inputs, named above, could not be predicted")
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="swin-mm", description=(swin_mm.__doc__ or "").split("\n")[0])
+    parser.add_argument("--version", action="version", version=swin_mm.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, flags: str = "", reads_data: bool = False) -> ArgumentParser:
+        # Flags that are not given are not passed, so the defaults are the functions' own.
+        sub = commands.add_parser(name, help=text, description=text, argument_default=SUPPRESS)
+        for flag in flags.split():
+            sub.add_argument(flag, **_FLAGS[flag])
+        if reads_data:
+            group = sub.add_argument_group("for a dataset that can be read in two ways")
+            for option in fields(data.ReadOptions):
+                group.add_argument(f"--{option.name.replace('_', '-')}", **option.metadata)
+            sub.set_defaults(data_options={})
+        return sub
+
+    command("list", "show the models, their published results and weights")
+
+    sub = command(
+        "demo",
+        "train on generated data, score it and draw predictions",
+        "--work-dir --weights --epochs --device",
+    )
+    sub.add_argument("model", nargs="?", default="mask-rcnn_swin-t", help=_MODEL)
+
+    sub = command("check", "show what a dataset holds and what is wrong with it", "--json", True)
+    sub.add_argument("folder", **_FLAGS["--data"])
+    sub.add_argument("--out", metavar="DIR", help="save a sheet of samples with their labels here")
+
+    sub = command("config", "write a flat config to edit or to inherit from", _RECIPE, True)
+    sub.add_argument("model", help=_MODEL)
+    sub.add_argument("--out", required=True, metavar="FILE", help="the .py file to write")
+
+    sub = command("train", "train a model", f"{_RECIPE} --work-dir --resume --amp --device", True)
+    sub.add_argument("model", help=_MODEL)
+
+    flags = "--model --data --split --tta --work-dir --amp --device --cfg-options"
+    command("test", "score a checkpoint", flags, True).add_argument("checkpoint", help=_CHECKPOINT)
+
+    sub = command("predict", "predict on images", "--model --tile --min-score --amp --device")
+    sub.add_argument("checkpoint", help=_CHECKPOINT)
+    sub.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
+    sub.add_argument("--out", required=True, metavar="DIR", help="for pictures and results")
+
+    sub = command("export", "export a checkpoint to ONNX, and check the file", "--model")
+    sub.add_argument("checkpoint", help="a .pth file, or a model's name for its published weights")
+    sub.add_argument("--out", required=True, metavar="FILE", help="the .onnx file to write")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = vars(_parser().parse_args(argv))
+    name = arguments.pop("command")
+    for option in arguments.keys() & {option.name for option in fields(data.ReadOptions)}:
+        arguments["data_options"][option] = arguments.pop(option)
+    own: dict[str, Any] = {"list": _list, "check": _check, "config": _config, "predict": _predict}
+    with reporting():
+        (own.get(name) or getattr(swin_mm, name))(**arguments)

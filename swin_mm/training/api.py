@@ -1,0 +1,217 @@
+"""`swin_mm.make_config`, `swin_mm.train` and `swin_mm.test`: what the commands call."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.logging import print_log
+
+from swin_mm import catalog
+from swin_mm.data import Description, check_dataset
+from swin_mm.errors import UserError
+from swin_mm.inference.loading import ModelName, resolve
+from swin_mm.openmmlab.config import load_config, task_of
+from swin_mm.training.evaluation import Scores
+from swin_mm.training.launch import testing_runner, training_runner
+from swin_mm.training.pipelines import use_test_data
+from swin_mm.training.recipe import fine_tune
+from swin_mm.weights import is_backbone_only, read_checkpoint
+
+Options = Mapping[str, Any]
+_SIZES = range(32, 8193)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished training run."""
+
+    work_dir: Path
+    checkpoint: Path  # the best one, or the last where nothing was validated
+    metrics: Scores
+
+
+def make_config(
+    model: ModelName,
+    data: str | Path | None = None,
+    *,
+    epochs: int | None = None,
+    size: int | None = None,
+    batch_size: int | None = None,
+    weights: str | Path | None = None,
+    seed: int | None = None,
+    cfg_options: Options | None = None,
+    data_options: Options | None = None,
+) -> Config:
+    """The config that `train` runs: the model's own, or one derived for the folder `data`.
+
+    Args:
+        model: A short name from `swin-mm list`, a config file or a config.
+        size: The longer image side for detection, the crop side for semantic segmentation.
+        weights: A path, URL or Hugging Face id of a backbone or a whole model, 'published'
+            or 'none'. By default, the config's: ImageNet weights.
+        cfg_options: Dotted config keys and their values. They have the last word.
+        data_options: The fields of `swin_mm.data.ReadOptions`.
+    """
+    for flag, value in (("epochs", epochs), ("batch-size", batch_size)):
+        if value is not None and value < 1:
+            raise UserError(f"--{flag} must be at least 1, not {value}")
+    if size is not None and size not in _SIZES:
+        raise UserError(f"--size must be from {_SIZES[0]} to {_SIZES[-1]} pixels, not {size}")
+    cfg_options, data_options = cfg_options or {}, data_options or {}
+    # The recipe reads the model and its starting weights, so those options come first too.
+    early = {
+        key: value for key, value in cfg_options.items() if key.startswith(("model.", "load_from"))
+    }
+    config = load_config(model, early)
+    task = task_of(config)
+    start = _choose_weights(config, model, weights)
+
+    if data is not None:
+        description = _checked(data, task, data_options)
+        fine_tune(
+            config,
+            description,
+            data_options,
+            start=start,
+            epochs=epochs,
+            size=size,
+            batch_size=batch_size,
+        )
+    elif size or data_options:
+        raise UserError("--size and the dataset options need --data; a config sets its own")
+    else:
+        if epochs:
+            _stretch_schedule(config, epochs)
+        if batch_size:
+            config.train_dataloader.batch_size = batch_size
+    if seed is not None:
+        config.merge_from_dict({"randomness.seed": seed})
+    return load_config(config, cfg_options)
+
+
+def train(
+    model: ModelName,
+    data: str | Path | None = None,
+    *,
+    work_dir: str | Path | None = None,
+    resume: bool = False,
+    amp: bool = False,
+    device: str | None = None,
+    **settings: Any,
+) -> Run:
+    """Train `model`. `settings` are `make_config`'s; `resume` alone continues a run as it began."""
+    saved = Path(work_dir or "", "config.py")
+    if resume and work_dir and saved.is_file() and not data and not any(settings.values()):
+        model = saved
+    config = make_config(model, data, **settings)
+    if data is not None and not work_dir and "work_dir" not in (settings.get("cfg_options") or {}):
+        name = Path(config.filename or "run").stem.split("_fpn_")[0].split("_160k_")[0]
+        work_dir = Path("work_dirs", f"{name}_{Path(os.path.abspath(data)).name}")
+    runner = training_runner(config, work_dir=work_dir, resume=resume, amp=amp, device=device)
+    runner.train()
+    record = runner.record
+    return Run(
+        record.folder, record.best if record.best_scores else record.last, record.best_scores or {}
+    )
+
+
+def test(
+    checkpoint: str | Path,
+    model: ModelName | None = None,
+    data: str | Path | None = None,
+    *,
+    split: str | None = None,
+    tta: bool = False,
+    work_dir: str | Path | None = None,
+    amp: bool = False,
+    device: str | None = None,
+    cfg_options: Options | None = None,
+    data_options: Options | None = None,
+) -> Scores:
+    """Score a checkpoint or an ONNX file on `data`, by default on its own validation data."""
+    config, contents = resolve(checkpoint, model)
+    if tta and not contents["state_dict"]:
+        raise UserError("--tta needs the .pth checkpoint, not its ONNX export")
+    if not config.get("test_dataloader"):
+        raise UserError("the config has no test_dataloader, which gives the test size")
+    dataset = config.test_dataloader.dataset
+    is_ours = str(dataset.get("type")).startswith("swin_mm.")
+    if is_ours and (data is None or os.path.abspath(data) == dataset.data_root):
+        data, data_options = (
+            dataset.data_root,
+            {**(dataset.get("options") or {}), **(data_options or {})},
+        )
+        split = split or dataset.split
+
+    if data is not None:
+        description = _checked(data, task_of(config), data_options or {})
+        steps = [
+            step for step in dataset.pipeline if not ("Load" in step.type or "Pack" in step.type)
+        ]
+        classes = contents["meta"]["dataset_meta"]["classes"]
+        use_test_data(config, description, split or "val", classes, data_options or {}, steps)
+    elif split not in (None, "val") or data_options or not config.get("test_evaluator"):
+        raise UserError("name the folder of images and labels to score with --data")
+
+    if not work_dir:  # beside a run's checkpoints, the runner writes into test/
+        home = Path(checkpoint).parent
+        work_dir = (
+            home if (home / "last.pth").is_file() else Path("work_dirs", Path(checkpoint).stem)
+        )
+    config = load_config(config, cfg_options)
+    return testing_runner(
+        config, contents, work_dir=work_dir, tta=tta, amp=amp, device=device
+    ).test()
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it where it is imported
+
+
+def _checked(data: str | Path, task: str, options: Options) -> Description:
+    description = check_dataset(data, task, **options)
+    for problem in description.problems:
+        print_log(problem, "current", logging.WARNING)
+    return description
+
+
+def _choose_weights(
+    config: Config, model: ModelName, weights: str | Path | None
+) -> dict[str, Any] | None:
+    """Point the config at its starting weights, and return them if they are a whole model."""
+    if weights == "published":
+        weights = catalog.published_weights(config.filename or str(model))
+    if weights is not None:
+        config.load_from = config.model.backbone.init_cfg = None
+        config.model.pop("pretrained", None)
+    source = weights or config.get("load_from")
+    if not source or source == "none":
+        return None
+    source = os.path.abspath(source) if os.path.exists(source) else str(source)
+    checkpoint = read_checkpoint(source)
+    if is_backbone_only(checkpoint):
+        config.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=source)
+        config.load_from = None
+        return None
+    config.load_from = source
+    return checkpoint
+
+
+def _stretch_schedule(config: Config, epochs: int) -> None:
+    """Run a config's own schedule over another number of epochs."""
+    if "max_epochs" not in config.train_cfg:
+        raise UserError(
+            "this config counts iterations, so --epochs needs --data; or edit its train_cfg and param_scheduler"
+        )
+    ratio, config.train_cfg.max_epochs = epochs / config.train_cfg.max_epochs, epochs
+    schedulers = config.get("param_scheduler") or []
+    for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
+        if scheduler.get("by_epoch", True):
+            for key in scheduler.keys() & {"begin", "end", "T_max", "step_size"}:
+                scheduler[key] = math.ceil(scheduler[key] * ratio)
+            if "milestones" in scheduler:
+                scheduler.milestones = [math.ceil(epoch * ratio) for epoch in scheduler.milestones]
