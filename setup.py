@@ -10,5 +10,5 @@ setup(
     packages=find_namespace_packages(include=["swin_mm", "swin_mm.*"], exclude=["*__pycache__"])
     + configs,
     package_dir={"swin_mm": "swin_mm", "swin_mm.configs": "configs"},
-    package_data={"swin_mm.visuals": ["*.html", "*.jinja"]},
+    package_data={"swin_mm.visuals": ["*.html"]},
 )

@@ -205,7 +205,8 @@ def _stretch_schedule(config: Config, epochs: int) -> None:
     """Run a config's own schedule over another number of epochs."""
     if "max_epochs" not in config.train_cfg:
         raise UserError(
-            "this config counts iterations, so --epochs needs --data; or edit its train_cfg and param_scheduler"
+            "this config counts iterations, so --epochs needs --data; "
+            "or edit its train_cfg and param_scheduler"
         )
     ratio, config.train_cfg.max_epochs = epochs / config.train_cfg.max_epochs, epochs
     schedulers = config.get("param_scheduler") or []

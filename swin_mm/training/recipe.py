@@ -56,7 +56,7 @@ def fine_tune(
     interval = max(math.ceil(epochs / 10), math.ceil(2 * len(data.splits["val"]) / len(images)))
     config.train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=interval)
     config.log_processor = dict(by_epoch=True)
-    config.setdefault("default_hooks", {}).update(
+    config.default_hooks = dict(config.get("default_hooks", {})) | dict(
         checkpoint=dict(type="CheckpointHook", interval=interval),
         logger=dict(type="LoggerHook", interval=min(50, steps_per_epoch)),
     )
