@@ -1,5 +1,27 @@
 """Images and datasets: one reader per format, one description, checks, mmengine datasets."""
 
+from swin_mm.data.checks import check_dataset, format_summary, inspect_dataset, summarise
+from swin_mm.data.description import IGNORE, Description, Instance, Sample
 from swin_mm.data.images import IMAGE_SUFFIXES, MAX_PIXELS, load_image
+from swin_mm.data.options import ReadOptions
+from swin_mm.data.reading import read_dataset
+from swin_mm.registry import DATASETS, TRANSFORMS
 
-__all__ = ["IMAGE_SUFFIXES", "MAX_PIXELS", "load_image"]
+DATASETS.declare("swin_mm.data.datasets", "InstanceDataset", "SemanticDataset")
+TRANSFORMS.declare("swin_mm.data.datasets", "LoadImage", "LoadLabelMap")
+
+__all__ = [
+    "IGNORE",
+    "IMAGE_SUFFIXES",
+    "MAX_PIXELS",
+    "Description",
+    "Instance",
+    "ReadOptions",
+    "Sample",
+    "check_dataset",
+    "format_summary",
+    "inspect_dataset",
+    "load_image",
+    "read_dataset",
+    "summarise",
+]

@@ -188,7 +188,7 @@ def _pixels(image: Image.Image) -> np.ndarray:
 def _to_rgb(pixels: np.ndarray, name: str) -> np.ndarray:
     if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "buif":
         raise UserError(
-            f"{name} has shape {pixels.shape} and type {pixels.dtype}. Pass numbers shaped (H, W, 3)."
+            f"{name} is {pixels.dtype} of shape {pixels.shape}. Pass numbers shaped (H, W, 3)."
         )
     pixels = np.atleast_3d(pixels)
     height, width, bands = pixels.shape

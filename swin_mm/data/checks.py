@@ -1,0 +1,164 @@
+"""What a dataset holds and what is wrong with it."""
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from swin_mm.data.description import Description, Sample
+from swin_mm.data.folder import some, words
+from swin_mm.data.reading import read_dataset
+from swin_mm.data.splits import source_name
+from swin_mm.errors import UserError
+
+_FORMAT_NAMES = {"coco": "COCO JSON", "labelme": "LabelMe", "yolo": "YOLO", "masks": "mask files"}
+_TASK_NAMES = {"instance": "objects with masks", "box": "boxes", "semantic": "a class per pixel"}
+
+
+def inspect_dataset(
+    root: str | os.PathLike[str], task: str | None = None, **options: Any
+) -> Description:
+    """Read and check a dataset. Where training could not start, `error` says why."""
+    try:
+        description = read_dataset(root, task, **options)
+    except UserError as error:
+        return Description(Path(root), task=task, problems=[str(error)], error=str(error))
+    counts = {split: description.counts(split) for split in description.splits}
+    description.problems += _class_problems(description, counts) + _leaks(description)
+    description.error = _obstacle(description, counts)
+    if description.error:
+        description.problems.insert(0, description.error)
+    return description
+
+
+def check_dataset(
+    root: str | os.PathLike[str], task: str | None = None, **options: Any
+) -> Description:
+    """`inspect_dataset`, raising `UserError` where training could not start."""
+    description = inspect_dataset(root, task, **options)
+    if description.error:
+        raise UserError(description.error)
+    return description
+
+
+def summarise(description: Description) -> dict[str, Any]:
+    """The plain data that `swin-mm check --json` prints."""
+    return {
+        "format": description.format,
+        "task": description.task,
+        "classes": list(description.classes),
+        "splits": {
+            split: {
+                "images": len(samples),
+                "counts": dict(zip(description.classes, description.counts(split), strict=True)),
+            }
+            for split, samples in description.splits.items()
+        },
+        "problems": list(description.problems),
+    }
+
+
+def format_summary(description: Description) -> str:
+    """The text that `swin-mm check` prints."""
+    lines = [str(description.root)]
+    if description.format and description.task and description.splits:
+        splits = summarise(description)["splits"]
+        unit = "pixels" if description.task == "semantic" else "objects"
+        rows = [["", *splits], ["images", *(f"{own['images']:,}" for own in splits.values())]]
+        rows += [[unit, *(f"{sum(own['counts'].values()):,}" for own in splits.values())]]
+        rows += [
+            [f"  {name}", *(f"{own['counts'][name]:,}" for own in splits.values())]
+            for name in description.classes
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines += [
+            f"Format   {_FORMAT_NAMES[description.format]}, {_TASK_NAMES[description.task]}",
+            f"Classes  {len(description.classes)}",
+            f"Sizes    {_sizes(description)}",
+            "",
+            *("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows),
+        ]
+    problems = description.problems
+    lines += ["", f"Problems ({len(problems)})" if problems else "No problems found."]
+    lines += [f"- {problem}" for problem in problems]
+    # Names come from files: their control characters must not reach the terminal.
+    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in x) for x in lines)
+
+
+def _sizes(description: Description) -> str:
+    sizes = [(s.width, s.height) for samples in description.splits.values() for s in samples]
+    sizes.sort(key=lambda size: (size[0] * size[1], size))
+    low, middle, high = (f"{w}×{h}" for w, h in (sizes[0], sizes[len(sizes) // 2], sizes[-1]))
+    return f"all {low}" if low == high else f"{low} to {high}, median {middle}"
+
+
+def _obstacle(description: Description, counts: dict[str, list[int]]) -> str | None:
+    if "train" not in counts:
+        return (
+            f"There is only a {' and a '.join(counts) or 'missing'} split, which can be scored but "
+            "not trained on. Add a train split, or rename this one."
+        )
+    present = [name for name, n in zip(description.classes, counts["train"], strict=True) if n]
+    if description.task == "semantic" and len(present) < 2:
+        return (
+            f"The training masks hold {f'only {present[0]}' if present else 'no class'}, so there "
+            "is nothing to learn. Check the export, and --ignore-value or --mask-threshold if given."
+        )
+    for split in ("train", "val"):
+        if not any(counts[split]) and (split == "train" or len(description.splits["train"]) > 1):
+            if split == "val" and any("held out" in problem for problem in description.problems):
+                continue
+            return (
+                f"The {split} split has no labels. Check the export. "
+                + " ".join(problem for problem in description.problems if "left out" in problem)
+            ).strip()
+    return None
+
+
+def _class_problems(description: Description, counts: dict[str, list[int]]) -> list[str]:
+    classes = description.classes
+    used = [any(own[label] for own in counts.values()) for label in range(len(classes))]
+    found = {"Classes with no example": [n for n, u in zip(classes, used, strict=True) if not u]}
+    for split, own in counts.items():
+        absent = [name for name, n, u in zip(classes, own, used, strict=True) if u and not n]
+        found[f"Classes missing from {split}"] = absent
+    spellings = Counter(tuple(words(name.lower())) for name in classes)
+    alike = [name for name in classes if spellings[tuple(words(name.lower()))] > 1]
+    found["Class names that differ only in case or punctuation"] = alike
+    return [f"{kind} ({len(names):,}): {some(names)}" for kind, names in found.items() if names]
+
+
+def _leaks(description: Description) -> list[str]:
+    """Images that are scored and also trained on."""
+    train = description.splits.get("train", [])
+    by_fingerprint = defaultdict(list)
+    for sample in train:
+        by_fingerprint[sample.fingerprint].append(sample)
+    sources = {source_name(sample): sample for sample in train if ".rf." in sample.path.name}
+    digests: dict[int, dict[bytes, Sample]] = {}
+
+    def copy_of(sample: Sample) -> Sample | None:
+        if sample.fingerprint not in by_fingerprint:
+            return None
+        if sample.fingerprint not in digests:
+            digests[sample.fingerprint] = {
+                _digest(s): s for s in by_fingerprint[sample.fingerprint]
+            }
+        return digests[sample.fingerprint].get(_digest(sample))
+
+    found = defaultdict(list)
+    for split, samples in description.splits.items():
+        for sample in samples if split != "train" else ():
+            if twin := copy_of(sample):
+                kind = f"The same image in train and {split}, which inflates scores"
+            elif twin := sources.get(source_name(sample)):
+                kind = f"Roboflow copies of one source name in train and {split}"
+            else:
+                continue
+            found[kind].append(f"{description.name(sample.path)} = {description.name(twin.path)}")
+    return [f"{kind} ({len(pairs):,}): {some(pairs)}" for kind, pairs in found.items()]
+
+
+def _digest(sample: Sample) -> bytes:
+    return hashlib.sha256(sample.path.read_bytes()).digest()

@@ -1,0 +1,273 @@
+"""COCO JSON, as COCO, Roboflow, CVAT, Label Studio and LabelMe lay it out."""
+
+import posixpath
+from array import array
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swin_mm.data.class_names import clean_name
+from swin_mm.data.description import EVERY_CLASS, Description
+from swin_mm.data.folder import Folder, Reports, read_json, some, stem
+from swin_mm.data.geometry import Box, Mask, Size, as_polygon, as_rle
+from swin_mm.data.instances import BAD_MASK, Collector, Shape
+from swin_mm.data.splits import SPLITS, name_splits
+from swin_mm.errors import UserError
+
+Record = dict[str, Any]
+# Files of COCO's other tasks, which come in the same archive as `instances_*.json`.
+OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+
+
+def is_coco(content: Any) -> bool:
+    return isinstance(content, dict) and {"images", "annotations"} <= content.keys()
+
+
+def compact(record: Record) -> Record:
+    """A JSON hook that packs polygons as they are parsed, which halves the peak memory."""
+    if type(parts := record.get("segmentation")) is list:
+        with suppress(TypeError, OverflowError):
+            record["segmentation"] = [array("d", part) for part in parts]
+    record.pop("imageData", None)
+    return record
+
+
+def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
+    for name, content in files.items():
+        _vet(name, content)
+    splits = name_splits(files)
+    folder.report_each(
+        "Annotation files of no split, left out", (n for n in files if not splits[n])
+    )
+    names = sorted(filter(splits.get, files), key=lambda name: SPLITS.index(splits[name]))
+
+    ids: dict[str, Any] = {}  # by class name, from the first file that has it
+    categories = {name: _categories(folder, name, files[name]) for name in names}
+    for by_id in categories.values():
+        for key, class_name in by_id.items():
+            if class_name != "__ignore__":
+                ids.setdefault(class_name, key)
+    label_of = {"__ignore__": EVERY_CLASS} | {name: label for label, name in enumerate(ids)}
+    crowds = folder.options.crowds or _crowd_reading(folder, [files[name] for name in names])
+
+    collector = Collector(folder)
+    owners: dict[tuple[str, str], str] = {}
+    for name in names:
+        content, split = files.pop(name), splits[name]
+        labels = {key: label_of[class_name] for key, class_name in categories[name].items()}
+        grouped = defaultdict(list)
+        for annotation in content.pop("annotations"):
+            grouped[_key(annotation["image_id"])].append(annotation)
+        collector.splits.setdefault(split, [])
+        records: dict[str, list[Record]] = defaultdict(list)
+        for record in content["images"]:
+            if image := collector.locate(record["file_name"], name):
+                records[image].append(record)
+            else:
+                grouped.pop(_key(record["id"]), None)
+        for image, same in records.items():
+            if (owner := owners.setdefault((split, image), name)) != name:
+                raise UserError(
+                    f"{owner} and {name} both label {image}. Choose with --annotations PATTERN."
+                )
+            own = [a for record in same for a in grouped.pop(_key(record["id"]), [])]
+            if len(same) > 1:
+                folder.report("Images with several records, left out", image)
+                continue
+            shapes = [_shape(folder, image, annotation, labels, crowds) for annotation in own]
+            key = _key(same[0]["id"])
+            image_id = key if isinstance(key, int) else None
+            collector.add(split, image, shapes, declared_size(same[0]), image_id=image_id)
+        folder.report_each(f"Annotations in {name} for unknown image ids", map(str, grouped))
+
+    class_ids = list(ids.values())
+    if len(set(class_ids)) < len(ids) or not all(isinstance(key, int) for key in class_ids):
+        class_ids = _fresh_ids(class_ids)
+    return collector.describe("coco", list(ids), class_ids)
+
+
+def read_ground_truth(
+    path: Path, crowds: str | None
+) -> tuple[dict[str, Any], dict[Any, list[Shape]]]:
+    """One file, without its images: the id of each class name, and the shapes of each image id."""
+    content, reports = read_json(path, str(path), object_hook=compact), Reports()
+    content = {"annotations": [], **content} if isinstance(content, dict) else {}  # as in test-dev
+    _vet(str(path), content)
+    by_id = _categories(reports, str(path), content)
+    ids: dict[str, Any] = {}
+    for key, name in by_id.items():
+        ids.setdefault(name, key)
+    label_of = {name: label for label, name in enumerate(ids)}
+    labels = {key: label_of[name] for key, name in by_id.items()}
+    crowds = crowds or _crowd_reading(reports, [content])
+    shapes: dict[Any, list[Shape]] = {record["id"]: [] for record in content["images"]}
+    by_key = {_key(key): own for key, own in shapes.items()}
+    for annotation in content["annotations"]:
+        if (own := by_key.get(_key(annotation["image_id"]))) is not None:
+            own.append(_shape(reports, "", annotation, labels, crowds))
+    return ids, shapes
+
+
+def declared_size(record: Record, height: str = "height", width: str = "width") -> Size | None:
+    size = _key(record.get(height)), _key(record.get(width))
+    return size if all(isinstance(side, int) and 0 < side < 2**31 for side in size) else None
+
+
+def _key(value: Any) -> Any:
+    """An id, the same whether it was written 7, 7.0 or "7"."""
+    if type(value) is int:
+        return value
+    text = str(value).strip().removesuffix(".0")
+    return int(text) if text.removeprefix("-").isdecimal() and len(text) < 100 else text
+
+
+def _fresh_ids(keys: list[Any]) -> list[int]:
+    """Keep the first use of each whole-number id, and number the others after the largest."""
+    last = max((key for key in keys if isinstance(key, int)), default=0)
+    ids: dict[int, None] = {}
+    for key in keys:
+        ids[key if isinstance(key, int) and key not in ids else (last := last + 1)] = None
+    return list(ids)
+
+
+def _vet(name: str, content: Record) -> None:
+    needs = {
+        "images": {"id", "file_name"},
+        "categories": {"id", "name"},
+        "annotations": {"image_id", "category_id"},
+    }
+    for section, keys in needs.items():
+        if not isinstance(content.get(section), list):
+            raise UserError(f'{name} has no list of "{section}". Export it again as COCO JSON.')
+        for index, record in enumerate(content[section]):
+            if not isinstance(record, dict) or not keys <= record.keys():
+                raise UserError(
+                    f"{name}: entry {index} of {section} needs {' and '.join(sorted(keys))}. "
+                    "Export it again as COCO JSON for detection or instance segmentation."
+                )
+    seen = set()
+    for record in content["images"]:
+        record["file_name"] = str(record["file_name"])
+        if (key := _key(record["id"])) in seen:
+            raise UserError(
+                f"{name} gives the id {key} to two images, one of them {record['file_name']}, so "
+                "their objects cannot be told apart. Renumber the images and their annotations."
+            )
+        seen.add(key)
+
+
+def _categories(folder: Reports, name: str, content: Record) -> dict[Any, str]:
+    """Class names by id, in the order of the ids, without the placeholders that tools add."""
+    used = {_key(annotation["category_id"]) for annotation in content["annotations"]}
+    parents = {str(record.get("supercategory")) for record in content["categories"]}
+    by_id: dict[Any, str] = {}
+    for record in content["categories"]:
+        key, class_name = _key(record["id"]), clean_name(record["name"])
+        is_roboflow_root = record.get("supercategory") == "none" and key == 0
+        is_placeholder = (is_roboflow_root and str(record["name"]) in parents) or (
+            class_name.lower() in ("_background_", "__background__")
+        )
+        if key in used or not is_placeholder:
+            if by_id.setdefault(key, class_name) != class_name:
+                raise UserError(
+                    f"{name} gives the category id {key} to both {by_id[key]} and {class_name}. "
+                    "Renumber one of them."
+                )
+    if unknown := used - by_id.keys():
+        raise UserError(
+            f"{name} has annotations with category_id {some(sorted(map(str, unknown)))}, which its "
+            "categories do not list. Add the category, or correct the ids."
+        )
+    first = {class_name: key for key, class_name in reversed(by_id.items())}
+    repeated = (class_name for key, class_name in by_id.items() if first[class_name] != key)
+    folder.report_each("Categories that share a name, merged", repeated)
+    return dict(sorted(by_id.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+
+
+def _is_set(flag: Any) -> bool:
+    return bool(flag) and str(flag).lower() not in ("0", "false")
+
+
+def _is_brush(annotation: Record) -> bool:
+    """CVAT marks every painted mask as a crowd, and gives each annotation these attributes."""
+    attributes = annotation.get("attributes")
+    is_rle = isinstance(annotation.get("segmentation"), dict)
+    return is_rle and isinstance(attributes, dict) and "occluded" in attributes
+
+
+def _crowd_reading(folder: Reports, contents: list[Record]) -> str | None:
+    """ "objects" or "ignore" for every crowd, or None to tell CVAT's from the rest."""
+    annotations = [a for content in contents for a in content["annotations"]]
+    marked = [a for a in annotations if _is_set(a.get("iscrowd"))]
+    if marked and len(marked) == len(annotations):
+        folder.report("Every annotation has iscrowd=1; they are read as ordinary objects.")
+        return "objects"
+    crowds = sum(not _is_brush(annotation) for annotation in marked)
+    if crowds > len(annotations) / 2:
+        raise UserError(
+            f"{crowds} of {len(annotations)} annotations have iscrowd=1, which COCO uses for "
+            "regions to ignore and some tools for painted masks. "
+            "Pass --crowds objects or --crowds ignore."
+        )
+    if crowds and not any("cocodataset.org" in str(content.get("info")) for content in contents):
+        folder.report(
+            f"Annotations with iscrowd=1 ({crowds:,}) are neither trained nor scored; "
+            "--crowds objects makes them objects."
+        )
+    return None
+
+
+def _shape(
+    folder: Reports, image: str, annotation: Record, labels: dict[Any, int], crowds: str | None
+) -> Shape:
+    label, area = labels[_key(annotation["category_id"])], annotation.get("area")
+    crowd = _is_set(annotation.get("iscrowd"))
+    if crowd and crowds != "ignore":
+        crowd = crowds is None and not _is_brush(annotation)
+    return Shape(
+        label,
+        _box(annotation.get("bbox")),
+        _mask(folder, image, annotation.get("segmentation")),
+        area if type(area) in (int, float) else None,
+        crowd or label == EVERY_CLASS or _is_set(annotation.get("ignore")),
+    )
+
+
+def _box(value: Any) -> Box | None:
+    try:
+        x, y, width, height = map(float, value if isinstance(value, list) else ())
+    except (TypeError, ValueError, OverflowError):
+        return None
+    x2, y2 = x + width, y + height  # a box dragged up or left has a negative side
+    return (
+        (x, y, x2, y2) if width >= 0 <= height else (min(x, x2), min(y, y2), max(x, x2), max(y, y2))
+    )
+
+
+def _mask(folder: Reports, image: str, value: Any) -> Mask | None:
+    if not value:
+        return None
+    mask: Mask | None = None
+    if isinstance(value, dict):
+        mask = as_rle(value)
+    elif isinstance(value, list):
+        is_one = not isinstance(value[0], array | list) or (
+            len(value) > 2 and all(isinstance(part, array) and len(part) == 2 for part in value)
+        )  # flat numbers or x, y pairs, without the list of parts around them
+        parts = [
+            as_polygon(part) for part in ([value] if is_one else value) if part or part is None
+        ]
+        if all(parts):
+            return [part for part in parts if part] or None
+        folder.report(BAD_MASK, image)
+        return [part for part in parts if part] or None
+    if mask is None:
+        folder.report(BAD_MASK, image)
+    return mask
+
+
+def is_other_task(name: str, names: list[str]) -> bool:
+    """Whether a file is COCO's captions, keypoints or the like, beside its instances."""
+    beside = posixpath.join(posixpath.dirname(name), "instances_")
+    return stem(name).startswith(OTHER_TASKS) and any(other.startswith(beside) for other in names)

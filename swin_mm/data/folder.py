@@ -1,0 +1,213 @@
+"""The files of a dataset folder, and the problems met while reading them."""
+
+import json
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from swin_mm.data.images import IMAGE_SUFFIXES, ImageInfo, probe_image
+from swin_mm.data.options import ReadOptions
+from swin_mm.errors import UserError
+
+MAX_FILES = 2_000_000
+_NAMES_SHOWN = 10
+_LITTER = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
+# Folders of ours that may lie inside a dataset, known by any one of these files.
+_OUTPUT_MARKS = {"last.pth", "best.pth", "pyvenv.cfg", "vis_data"}
+
+
+def fold(name: str) -> str:
+    """A name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def stem(name: str) -> str:
+    return fold(posixpath.splitext(posixpath.basename(name))[0])
+
+
+def suffix(name: str) -> str:
+    return posixpath.splitext(name)[1].lower()
+
+
+def words(name: str) -> list[str]:
+    """Lower-case runs of letters or digits: `JPEGImages_2` gives jpeg, images, 2."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
+    return re.findall(r"\d+|[^\W\d_]+", fold(spaced))
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few of a list, for a message."""
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def read_json(path: Path, name: str, **keywords: Any) -> Any:
+    try:
+        return json.loads(path.read_bytes(), **keywords)
+    except OSError as error:
+        raise UserError(f"{name} cannot be read ({error.strerror}). Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{name} is not valid JSON ({error}). Export it again.") from None
+
+
+class Reports:
+    """The problems that do not stop the reading."""
+
+    def __init__(self) -> None:
+        self.reports: dict[str, list[str]] = defaultdict(list)
+
+    def report(self, problem: str, *places: str) -> None:
+        """Record a problem. One kind makes one line, which lists its places."""
+        self.reports[problem].extend(places)
+
+    def report_each(self, problem: str, places: Iterable[str]) -> None:
+        for place in places:
+            self.report(problem, place)
+
+    @property
+    def problems(self) -> list[str]:
+        return [
+            f"{problem} ({len(places):,}): {some([*dict.fromkeys(places)])}" if places else problem
+            for problem, places in self.reports.items()
+        ]
+
+
+class Folder(Reports):
+    """Files are named by their POSIX path below the root."""
+
+    def __init__(self, root: Path, options: ReadOptions) -> None:
+        super().__init__()
+        self.root, self.options = root, options
+        self.stamps = _list_files(root)
+        self.files = sorted(self.stamps)
+        self.images = self.having(*IMAGE_SUFFIXES)
+        self.probed: dict[str, ImageInfo | None] = {}
+
+    def having(self, *suffixes: str) -> list[str]:
+        return [name for name in self.files if name.lower().endswith(suffixes)]
+
+    def selected(self, names: Iterable[str]) -> list[str]:
+        """Those annotation files that --annotations lets through."""
+        pattern = fold(self.options.annotations or "").replace("\\", "/")
+        return [name for name in names if fnmatchcase(fold(name), f"*{pattern}*")]
+
+    def text(self, name: str) -> str:
+        try:
+            return (self.root / name).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        except OSError as error:
+            raise UserError(f"{name} cannot be read ({error.strerror}).") from None
+
+    def lines(self, name: str) -> list[tuple[int, str]]:
+        """Numbered lines, without blank ones and comments."""
+        lines = enumerate((line.strip() for line in self.text(name).splitlines()), 1)
+        return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+    def json(self, name: str, **keywords: Any) -> Any:
+        return read_json(self.root / name, name, **keywords)
+
+    def probe(self, name: str) -> ImageInfo | None:
+        """An image's size, or None, with a report, if it cannot be used."""
+        if name not in self.probed:
+            try:
+                self.probed[name] = probe_image(self.root / name)
+            except UserError as error:
+                self.probed[name] = None
+                self.report_unreadable(error)
+        return self.probed[name]
+
+    def report_unreadable(self, error: UserError) -> None:
+        message = str(error).removeprefix(f"{self.root}{os.sep}").rstrip(".")
+        self.report("Unreadable files, left out", message)
+
+    def find_images(self, written: str, beside: str) -> list[str]:
+        """The images that best fit a path written in the file `beside`, perhaps on another machine.
+
+        The longest shared ending wins, then the nearest folder.
+        """
+        path = written.strip().replace("\\", "/")
+        exact = posixpath.normpath(posixpath.join(posixpath.dirname(beside), path))
+        if exact in self.stamps:
+            return [exact]
+        for spelling in (path, unquote(path)):
+            parts = fold(spelling).split("/")
+            ending: list[str] = []
+            for start in range(len(parts)):
+                if ending := self._by_ending.get("/".join(parts[start:]), []):
+                    break
+            if ending:
+                return self._nearest(ending, beside)
+        if suffix(exact) in IMAGE_SUFFIXES and os.path.isfile(self.root / exact):
+            return [exact]  # outside the folder
+        converted = self.by_stem.get(stem(path)) or self.by_stem.get(fold(posixpath.basename(path)))
+        return self._nearest(converted, beside) if converted else []
+
+    @cached_property
+    def by_stem(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self.images:
+            index[stem(name)].append(name)
+        return dict(index)
+
+    @cached_property
+    def _by_ending(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self.images:
+            parts = fold(name).split("/")
+            for start in range(len(parts)):
+                index["/".join(parts[start:])].append(name)
+        return dict(index)
+
+    @staticmethod
+    def _nearest(names: list[str], beside: str) -> list[str]:
+        if len(names) == 1:
+            return names
+        parts, own_words = beside.split("/"), set(words(beside))
+
+        def nearness(name: str) -> tuple[int, int, bool]:
+            folder = posixpath.dirname(name)
+            shared = len(os.path.commonprefix([parts, name.split("/")]))
+            return shared, len(own_words & set(words(folder))), "images" in words(folder)
+
+        scores = [nearness(name) for name in names]
+        best = max(scores)
+        return [name for name, score in zip(names, scores, strict=True) if score == best]
+
+
+def _list_files(root: Path) -> dict[str, tuple[int, int]]:
+    """The size and time of each file, through links, without the litter of file managers."""
+    if not os.path.isdir(root):
+        fault = "is a file" if os.path.exists(root) else "does not exist"
+        raise UserError(f"{root} {fault}. Give the folder of the dataset, unpacked.")
+    stamps: dict[str, tuple[int, int]] = {}
+    pending: list[tuple[str, tuple[str, ...]]] = [("", ())]
+    visited = 0
+    while pending:
+        prefix, ancestors = pending.pop()
+        real = os.path.realpath(root / prefix)
+        if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
+            continue  # a link back up
+        try:
+            entries = [e for e in os.scandir(real) if e.name[0] != "." and e.name not in _LITTER]
+        except OSError as error:
+            raise UserError(f"{root / prefix} cannot be listed ({error.strerror}).") from None
+        if prefix and _OUTPUT_MARKS.intersection(entry.name for entry in entries):
+            continue
+        if (visited := visited + len(entries)) > MAX_FILES:
+            raise UserError(f"{root} holds over {MAX_FILES:,} files. Give one dataset's folder.")
+        for entry in entries:
+            if os.path.isdir(entry):
+                pending.append((f"{prefix}{entry.name}/", (*ancestors, real)))
+            elif os.path.isfile(entry):
+                status = entry.stat()
+                stamps[prefix + entry.name] = status.st_size, status.st_mtime_ns
+    return stamps

@@ -1,0 +1,152 @@
+"""Boxes, polygons and run-length masks."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from hotcoco import mask as coco_mask
+from PIL import Image
+
+from swin_mm.data.images import MAX_PIXELS, turn
+
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2
+Size = tuple[int, int]  # height, width
+Rle = dict[str, Any]  # COCO's compressed form, with text counts
+Mask = list[array] | Rle  # polygons are flat arrays of x, y; lists of floats take four times more
+
+
+class Frame(NamedTuple):
+    """How the pixels that were labelled lie on the upright image."""
+
+    source: tuple[float, float]  # height and width in the labels' units
+    orientation: int
+    target: Size
+
+    @property
+    def is_identity(self) -> bool:
+        return self.orientation == 1 and self.source == self.target
+
+    def points(self, flat: Sequence[float]) -> array:
+        (height, width), orientation = self.source, self.orientation
+        x, y = np.reshape(flat, (-1, 2)).T
+        if orientation > 4:
+            x, y, height, width = y, x, width, height
+        x = width - x if orientation in (2, 3, 6, 7) else x
+        y = height - y if orientation in (3, 4, 7, 8) else y
+        moved = np.stack([x * (self.target[1] / width), y * (self.target[0] / height)], axis=1)
+        return array("d", moved.tobytes())
+
+    def box(self, box: Box) -> Box:
+        x1, y1, x2, y2 = self.points(box)
+        return min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
+
+    def mask(self, mask: Mask) -> Mask:
+        if isinstance(mask, list):
+            return [self.points(polygon) for polygon in mask]
+        return encode(resize(turn(decode(mask), self.orientation), self.target))
+
+
+def resize(labels: np.ndarray, size: Size) -> np.ndarray:
+    """Nearest-neighbour resize of a uint8 map."""
+    if labels.shape == size:
+        return np.ascontiguousarray(labels)
+    return np.array(Image.fromarray(labels).resize(size[::-1], Image.Resampling.NEAREST))
+
+
+def box_polygon(box: Box) -> Mask:
+    x1, y1, x2, y2 = box
+    return [array("d", (x1, y1, x2, y1, x2, y2, x1, y2))]
+
+
+def as_polygon(points: Any) -> array | None:
+    """Flat numbers or x, y pairs as a polygon; None unless they are three or more finite points."""
+    try:
+        polygon = (
+            points if isinstance(points, array) else array("d", np.ravel(points).astype(float))
+        )
+    except (TypeError, ValueError, OverflowError):
+        return None
+    is_valid = len(polygon) >= 6 and len(polygon) % 2 == 0 and math.isfinite(sum(polygon))
+    return polygon if is_valid else None
+
+
+def as_rle(value: dict[str, Any]) -> Rle | None:
+    """Either kind of COCO RLE in the compressed form; None if its runs do not fit its size."""
+    try:
+        height, width = map(int, value["size"])
+        rle = {"size": [height, width], "counts": value["counts"]}
+        if not 0 < height * width <= MAX_PIXELS:
+            return None
+        full = {"size": [height, width], "counts": [0, height * width]}
+        if isinstance(rle["counts"], list) and sum(rle["counts"]) != height * width:
+            return None
+        return with_text(coco_mask.merge([rle, full], intersect=True))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def extent(mask: Mask) -> Box:
+    if isinstance(mask, dict):
+        x, y, width, height = coco_mask.to_bbox(mask).tolist()
+        return x, y, x + width, y + height
+    flat = (mask[0] if len(mask) == 1 else sum(mask, array("d"))).tolist()
+    xs, ys = flat[0::2], flat[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def to_rle(mask: Mask, size: Size) -> Rle:
+    if isinstance(mask, dict):
+        return mask
+    return with_text(coco_mask.merge([coco_mask.fr_poly(part, *size) for part in mask]))
+
+
+def mask_area(mask: Mask, size: Size) -> int:
+    return int(coco_mask.area(to_rle(mask, size)))
+
+
+def union(masks: Sequence[Mask], size: Size) -> Mask:
+    if all(isinstance(mask, list) for mask in masks):
+        return [polygon for mask in masks if isinstance(mask, list) for polygon in mask]
+    return with_text(coco_mask.merge([to_rle(mask, size) for mask in masks]))
+
+
+def decode(rle: Rle) -> np.ndarray:
+    return coco_mask.decode(rle)
+
+
+def encode(pixels: np.ndarray) -> Rle:
+    return with_text(coco_mask.encode(pixels))
+
+
+def encode_all(masks: np.ndarray) -> list[Rle]:
+    return list(map(encode, masks))
+
+
+def paint(layers: Sequence[tuple[int, Mask]], size: Size, ground: int) -> np.ndarray:
+    """A label map of (label, mask) layers, the last on top."""
+    labels = np.full(size, ground, np.uint8, order="F")  # as masks are decoded
+    for label, mask in layers:
+        np.copyto(labels, label, where=decode(to_rle(mask, size)).view(bool))
+    return np.ascontiguousarray(labels)
+
+
+def painted_areas(layers: Sequence[tuple[int, Mask]], size: Size, ground: int) -> Counter[int]:
+    """The pixels of each label in `paint`'s result, counted on runs without painting."""
+    areas: Counter[int] = Counter()
+    covered: list[Rle] = []
+    total = 0
+    for label, mask in reversed(layers):
+        covered = [coco_mask.merge([*covered, to_rle(mask, size)])]
+        visible = int(coco_mask.area(covered[0])) - total
+        areas[label] += visible
+        total += visible
+    areas[ground] += size[0] * size[1] - total
+    return areas
+
+
+def with_text(rle: Rle) -> Rle:
+    counts = rle["counts"]
+    return {"size": rle["size"], "counts": counts.decode() if isinstance(counts, bytes) else counts}

@@ -1,0 +1,143 @@
+"""LabelMe's own JSON: one file an image."""
+
+import base64
+import io
+import math
+import posixpath
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from swin_mm.data.class_names import clean_name, find_class_table
+from swin_mm.data.coco import Record, declared_size
+from swin_mm.data.description import EVERY_CLASS, Description
+from swin_mm.data.folder import Folder, stem
+from swin_mm.data.geometry import Mask, Size, as_polygon, box_polygon, encode, extent, union
+from swin_mm.data.images import MAX_PIXELS
+from swin_mm.data.instances import BAD_MASK, MISSING, Collector, Shape
+from swin_mm.data.splits import split_by_folder
+from swin_mm.errors import UserError
+
+_NO_CLASS = ("__ignore__", "_background_")
+_NO_AREA = ("point", "points", "line", "linestrip")
+
+
+def is_labelme(content: Any) -> bool:
+    return isinstance(content, dict) and {"shapes", "imagePath"} <= content.keys()
+
+
+def read_labelme(folder: Folder, files: dict[str, Record]) -> Description:
+    drawn = {name: _drawn_shapes(folder, name, content) for name, content in files.items()}
+    used = {shape["label"] for shapes in drawn.values() for shape in shapes}
+    table = find_class_table(folder)
+    listed = [row.name for row in table.rows] if table else []
+    if table:
+        folder.report_each(f"Labels not in {table.source}", sorted(used - {*listed, *_NO_CLASS}))
+    classes = [name for name in dict.fromkeys([*listed, *sorted(used)]) if name not in _NO_CLASS]
+    labels = {"__ignore__": EVERY_CLASS} | {name: label for label, name in enumerate(classes)}
+    # A rectangle among outlines is a rectangular outline; among rectangles alone it is a box.
+    kinds = [shape["shape_type"] for shapes in drawn.values() for shape in shapes]
+    fill = kinds.count("rectangle") <= len(kinds) / 2 and folder.options.box_only is None
+    if fill and "rectangle" in kinds:
+        folder.report("Rectangles among other shapes are read as masks; see --box-only.")
+
+    collector = Collector(folder)
+    owners: dict[str, str] = {}
+    for name, split in split_by_folder(folder, files).items():
+        collector.splits.setdefault(split, [])
+        if not (image := _locate(collector, name, files[name])) or not (
+            info := folder.probe(image)
+        ):
+            continue
+        if (owner := owners.setdefault(image, name)) != name:
+            raise UserError(
+                f"{owner} and {name} both label {image}. Choose with --annotations PATTERN."
+            )
+        declared = declared_size(files[name], "imageHeight", "imageWidth")
+        size = declared or (info.height, info.width)
+        groups = defaultdict(list)
+        for index, shape in enumerate(drawn[name]):
+            group = index if shape.get("group_id") is None else str(shape["group_id"])
+            if (mask := _mask(shape, size)) is None:
+                folder.report(BAD_MASK, name)
+            elif shape["label"] != "_background_":
+                groups[labels[shape["label"]], group].append((shape["shape_type"], mask))
+        shapes = []
+        for (label, _), parts in groups.items():
+            outlines = [mask for kind, mask in parts if kind != "rectangle"]
+            whole = union([mask for _, mask in parts], size)
+            box, mask = (None, whole) if outlines or fill else (extent(whole), None)
+            shapes.append(Shape(label, box, mask, crowd=label == EVERY_CLASS))
+        collector.add(split, image, shapes, declared)
+
+    folders = set(map(posixpath.dirname, owners))
+    embedded = {posixpath.splitext(name)[0] for name in files}
+    unlabelled = (
+        name
+        for name in folder.images
+        if posixpath.dirname(name) in folders
+        and name not in owners
+        and posixpath.splitext(name)[0] not in embedded
+    )
+    folder.report_each("Images with no LabelMe file, left out", unlabelled)
+    return collector.describe("labelme", classes, list(range(1, len(classes) + 1)))
+
+
+def _locate(collector: Collector, name: str, content: Record) -> str | None:
+    """The image of the same name, since renaming a pair leaves `imagePath` stale; then the rest."""
+    folder, written = collector.folder, str(content["imagePath"])
+    twins = folder.by_stem.get(stem(name), [])
+    beside = [twin for twin in twins if posixpath.dirname(twin) == posixpath.dirname(name)]
+    if len(beside) == 1:
+        return beside[0]
+    if any(found != name for found in folder.find_images(written, name)):
+        return collector.locate(written, name)
+    if folder.json(name).get("imageData"):
+        return name
+    folder.report(MISSING, written)
+    return None
+
+
+def _drawn_shapes(folder: Folder, name: str, content: Record) -> list[Record]:
+    shapes = content["shapes"]
+    if not isinstance(shapes, list) or not all(
+        isinstance(shape, dict) and {"label", "points"} <= shape.keys() for shape in shapes
+    ):
+        raise UserError(f"{name} has a shape with no label or points. Save it again in LabelMe.")
+    for shape in shapes:
+        shape["label"] = clean_name(shape["label"])
+        shape["shape_type"] = shape.get("shape_type") or "polygon"
+        if shape["shape_type"] in _NO_AREA:
+            folder.report("Points and lines, which have no area, left out", name)
+    return [shape for shape in shapes if shape["shape_type"] not in _NO_AREA]
+
+
+def _mask(shape: Record, size: Size) -> Mask | None:
+    try:
+        points = np.array(shape["points"], dtype=float).reshape(-1, 2)
+        (x1, y1), (x2, y2) = points.min(axis=0), points.max(axis=0)
+        if not np.abs(points).max() < 10 * max(size):
+            return None
+        if shape["shape_type"] == "rectangle":
+            return box_polygon((x1, y1, x2, y2))
+        if shape["shape_type"] == "mask":
+            return _pasted(shape["mask"], int(x1), int(y1), size)
+        if shape["shape_type"] == "circle":
+            centre, rim = points
+            angles = np.linspace(0, 2 * math.pi, 64, endpoint=False)
+            points = centre + math.dist(centre, rim) * np.stack([np.cos(angles), np.sin(angles)], 1)
+    except (KeyError, OSError, SyntaxError, TypeError, ValueError, OverflowError):
+        return None
+    return [polygon] if (polygon := as_polygon(points)) else None
+
+
+def _pasted(encoded: str, left: int, top: int, size: Size) -> Mask | None:
+    """A painted shape, which is stored as a PNG of its box."""
+    patch = Image.open(io.BytesIO(base64.b64decode(encoded)), formats=["PNG"])
+    if max(patch.width * patch.height, size[0] * size[1]) > MAX_PIXELS:
+        return None
+    canvas = Image.new("L", size[::-1])
+    canvas.paste(patch.convert("L"), (left, top))
+    return encode(np.asarray(canvas) > 0)

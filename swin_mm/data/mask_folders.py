@@ -1,0 +1,172 @@
+"""Folders of images and masks: pairing the files, in the arrangements that people use."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from functools import lru_cache
+
+from swin_mm.data.description import IGNORE, Description, Sample
+from swin_mm.data.folder import Folder, some, stem, words
+from swin_mm.data.instances import find_frame, refuse_if_mostly_resized
+from swin_mm.data.mask_classes import coded_counts, describe_classes
+from swin_mm.data.mask_files import MaskScan, scan_mask
+from swin_mm.data.splits import SPLIT_WORDS, split_by_folder
+from swin_mm.errors import UserError
+
+_MASK_WORDS = {
+    *("mask", "masks", "label", "labels", "annotation", "annotations", "ann", "anns", "annot"),
+    *("trainannot", "valannot", "testannot", "gt", "gts", "groundtruth", "truth", "target"),
+    *("targets", "seg", "segs", "segmentation", "segmentations", "trimaps", "labeled", "manual"),
+}
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "photo", "photos", "frames", "input", "inputs"}
+_FILLER = {"dir", "jpeg", "class", "ground", "fine", "png", "raw", "rgb", "original", "originals"}
+# Pictures beside the masks that are neither images nor class masks.
+_OTHER = re.compile(
+    r"SegmentationObject|Visuali[sz]ation|annotations_instance|_(instanceIds|color)\.png$", re.I
+)
+_MASK_ENDING = re.compile(
+    r"[-_. ](masks?|labels?|gt|seg|segmentation|ann|annotation|lab|l|m|gtfine_label(train)?ids)$"
+)
+_IMAGE_ENDING = re.compile(r"(_leftimg8bit|_sat)$")
+
+
+def find_pairs(folder: Folder) -> dict[str, list[str]]:
+    """The images that each mask could belong to: one, if all is well. Empty if no mask has any."""
+    names = [name for name in folder.images if not _OTHER.search(name)]
+    # A word in a folder above everything, such as `road_segmentation`, says nothing.
+    common = len(posixpath.commonpath(names or [""]))
+    roles = {name: _role(posixpath.dirname(name)[common:]) for name in names}
+    stems = {(posixpath.dirname(name), _image_stem(name)) for name in names}
+    endings = {
+        name
+        for name in names
+        if (base := _MASK_ENDING.sub("", stem(name))) != stem(name)
+        and (posixpath.dirname(name), base) in stems
+    }
+    homes = set(map(posixpath.dirname, endings))
+    masks = {
+        name
+        for name in names
+        if name in endings or (roles[name] == "mask" and posixpath.dirname(name) not in homes)
+    }
+    by_stem, by_words = defaultdict(list), defaultdict(list)
+    for name in names:
+        if name not in masks:
+            by_stem[_image_stem(name), _place(posixpath.dirname(name))].append(name)
+            by_stem[_image_stem(name), None].append(name)
+            by_words[_plain(stem(name)), _place(posixpath.dirname(name))].append(name)
+
+    pairs = {}
+    for mask in folder.selected(sorted(masks)):
+        place, own = _place(posixpath.dirname(mask)), stem(mask)
+        bases = own, _MASK_ENDING.sub("", own), stem(own)  # the last for `a.jpg.png`
+        tries = (
+            *(by_stem.get((base, place)) for base in bases[:2]),
+            by_words.get((_plain(own), place)),
+            *([n for n in by_stem.get((base, None), ()) if _may_pair(n, mask)] for base in bases),
+        )
+        pairs[mask] = next(filter(None, tries), [])
+    return pairs if any(pairs.values()) else {}
+
+
+def read_masks(folder: Folder, pairs: dict[str, list[str]]) -> Description:
+    mask_of = _one_to_one(folder, pairs)
+    splits = split_by_folder(folder, mask_of)
+    samples: dict[str, list[Sample]] = {split: [] for split in splits.values()}
+    scans: dict[str, MaskScan] = {}
+    owners: dict[str, Sample] = {}
+    for image, split in splits.items():
+        mask = mask_of[image]
+        try:
+            scan = scan_mask(folder.root / mask)
+        except UserError as error:
+            folder.report_unreadable(error)
+            continue
+        if not (info := folder.probe(image)):
+            continue
+        if not (frame := find_frame(folder, f"{image} (mask {mask})", info, scan.size)):
+            continue
+        if frame.source != scan.size:
+            raise UserError(f"{mask} must cover {image}: pass --size-mismatch scale, not keep.")
+        sample = Sample(folder.root / image, info.width, info.height, fingerprint=info.fingerprint)
+        sample.mask_path, sample.mask_orientation = folder.root / mask, frame.orientation
+        scans[mask], owners[mask] = scan, sample
+        samples[split].append(sample)
+    refuse_if_mostly_resized(folder, len(scans))
+    if not scans:
+        raise UserError(f"No image and mask can be used. {' '.join(folder.problems)}")
+
+    description = describe_classes(folder, scans)
+    description.splits, coding = samples, description.coding
+    assert coding is not None
+    for mask, sample in owners.items():
+        pixels: Counter[int] = Counter()
+        for code, count in coded_counts(scans[mask], coding.by_colour).items():
+            pixels[coding.labels[code]] += count
+        if pixels.total() != sample.width * sample.height:  # the mask is scaled
+            pixels = Counter(description.label_map(sample).tobytes())
+        del pixels[IGNORE]
+        sample.pixels = dict(pixels)
+        if not pixels:
+            folder.report("Masks with no labelled pixel", mask)
+    return description
+
+
+def _one_to_one(folder: Folder, pairs: dict[str, list[str]]) -> dict[str, str]:
+    """The mask of each image, in the order of the images."""
+    mask_of: dict[str, str] = {}
+    for mask, images in pairs.items():
+        if not images:
+            folder.report("Masks with no image", mask)
+        elif len(images) > 1:
+            raise UserError(f"{mask} could be the mask of {some(images)}. Move the others away.")
+        elif (other := mask_of.setdefault(images[0], mask)) != mask:
+            raise UserError(
+                f"{images[0]} has two masks, {other} and {mask}. Choose with --annotations PATTERN."
+            )
+    homes = set(map(posixpath.dirname, mask_of))
+    unpaired = (
+        name
+        for name in folder.images
+        if name not in mask_of and name not in pairs and posixpath.dirname(name) in homes
+    )
+    folder.report_each("Images with no mask, left out", unpaired)
+    return dict(sorted(mask_of.items()))
+
+
+def _image_stem(name: str) -> str:
+    return _IMAGE_ENDING.sub("", stem(name))
+
+
+@lru_cache(maxsize=4096)
+def _role(directory: str) -> str | None:
+    """ "mask" or "image", by the innermost folder whose name tells, and its last word that does."""
+    for part in reversed(directory.split("/")):
+        own = words(part)
+        for word in reversed(own):
+            if word in _MASK_WORDS or (word in _IMAGE_WORDS and own[0] == "labeled"):
+                return "mask"
+            if word in _IMAGE_WORDS:
+                return "image"
+    return None
+
+
+def _plain(name: str) -> tuple[str, ...]:
+    """The words of a name that do not say whether it is an image or a mask."""
+    own = (SPLIT_WORDS.get(word, word) for word in words(name))
+    return tuple(
+        w for w in own if w not in _MASK_WORDS and w not in _IMAGE_WORDS and w not in _FILLER
+    )
+
+
+@lru_cache(maxsize=4096)
+def _place(directory: str) -> tuple[str, ...]:
+    """What an image's folder and its mask's have in common: `images/val` and `val_masks` agree."""
+    return tuple(sorted(_plain(directory)))
+
+
+def _may_pair(image: str, mask: str) -> bool:
+    """Whether two files do not lie in different splits or scenes."""
+    first, second = (set(_place(posixpath.dirname(name))) for name in (image, mask))
+    tells = {word for word in first | second if word in SPLIT_WORDS or word.isdigit()}
+    return not (tells & (first - second) and tells & (second - first))

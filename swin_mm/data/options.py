@@ -1,0 +1,67 @@
+"""The options that settle a dataset with two readings. The command line makes flags of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from swin_mm.errors import UserError
+
+
+def _option(help: str, **argparse_keywords: Any) -> Any:
+    return field(default=None, metadata={"help": help, **argparse_keywords})
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """None leaves the choice to the reader. Each field's metadata are keywords for argparse."""
+
+    format: str | None = _option(
+        "which labels to read, where the folder holds several kinds",
+        choices=("coco", "labelme", "yolo", "masks"),
+    )
+    annotations: str | None = _option(
+        "read only the annotation files or masks whose path matches this", metavar="PATTERN"
+    )
+    class_names: str | None = _option(
+        "names for mask values or YOLO classes 0, 1, ..., in place of the names file",
+        metavar="A,B,...",
+    )
+    ignore_value: int | None = _option(
+        "a mask value that marks unlabelled pixels, besides 255; -1 makes 255 a class",
+        type=int,
+        metavar="N",
+    )
+    mask_threshold: int | None = _option(
+        "read masks as two classes, with the foreground at this value and above",
+        type=int,
+        metavar="N",
+    )
+    crowds: str | None = _option(
+        "whether annotations with iscrowd=1 are regions to ignore or ordinary objects",
+        choices=("ignore", "objects"),
+    )
+    box_only: str | None = _option(
+        "objects with a box and no mask: ignore them, fill the box to make a mask, "
+        "or train boxes alone",
+        choices=("ignore", "fill", "boxes"),
+    )
+    size_mismatch: str | None = _option(
+        "labels made for another image size: scale them to the image, or keep their coordinates",
+        choices=("scale", "keep"),
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> "ReadOptions":
+        """Build options from keywords or a config, refusing unknown names and values."""
+        known = {option.name: option.metadata for option in fields(cls)}
+        given = {name: value for name, value in values.items() if value is not None}
+        if isinstance(names := given.get("class_names"), list | tuple):
+            given["class_names"] = ",".join(map(str, names))
+        for name, value in given.items():
+            if name not in known:
+                raise UserError(f"{name!r} is not a dataset option. They are: {', '.join(known)}.")
+            kind, choices = known[name].get("type", str), known[name].get("choices")
+            if not isinstance(value, kind) or (choices and value not in choices):
+                wanted = " or ".join(choices) if choices else f"a value of type {kind.__name__}"
+                raise UserError(f"--{name.replace('_', '-')} takes {wanted}, not {value!r}.")
+        return cls(**given)

@@ -1,0 +1,206 @@
+"""From a folder to a description: choosing the reader, the splits and the task."""
+
+import gc
+import os
+import posixpath
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from swin_mm.data import coco, labelme, mask_folders, yolo
+from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Instance, Sample
+from swin_mm.data.folder import Folder, some, stem, words
+from swin_mm.data.options import ReadOptions
+from swin_mm.data.splits import SPLIT_WORDS, SPLITS, hold_out
+from swin_mm.errors import UserError
+
+TASKS = ("instance", "box", "semantic")
+_STRAY_BOXES = 0.1  # up to this share of objects may lack a mask without a flag
+_ANNOTATION_WORDS = {"annotation", "annotations", "instances", "result", "coco", *SPLIT_WORDS}
+
+# The last folder read, kept for as long as its files stay as they are.
+_cache: dict[Any, Description] = {}
+
+
+def read_dataset(
+    root: str | os.PathLike[str], task: str | None = None, **options: Any
+) -> Description:
+    """Describe the dataset in a folder, for a model of the given task or as its labels allow.
+
+    `options` are the fields of `ReadOptions`. The result is "box" where "instance" was asked of
+    data that has no masks.
+    """
+    if task not in (None, *TASKS):
+        raise UserError(f"The task is {', '.join(TASKS)} or None, not {task!r}.")
+    folder = Folder(Path(os.path.abspath(os.path.expanduser(root))), ReadOptions.parse(options))
+    key = folder.root, folder.options, task == "semantic", hash(frozenset(folder.stamps.items()))
+    if key not in _cache:
+        _cache.clear()
+        was_collecting = gc.isenabled()
+        gc.disable()  # millions of new objects and no cycles: collecting would double the time
+        try:
+            _cache[key] = _read(folder, prefer_masks=task == "semantic")
+        finally:
+            if was_collecting:
+                gc.enable()
+    return _for_task(_cache[key], task, folder.options.box_only)
+
+
+def _read(folder: Folder, prefer_masks: bool) -> Description:
+    readers = _readers(folder)
+    if wanted := folder.options.format:
+        if wanted not in readers:
+            found = ", ".join(readers) or "none"
+            raise UserError(f"{folder.root} has no labels for --format {wanted} (found: {found}).")
+    elif not readers:
+        raise _nothing_found(folder)
+    else:
+        objects = [name for name in readers if name != "masks"]
+        choices = ["masks"] if not objects or (prefer_masks and "masks" in readers) else objects
+        if len(choices) > 1:
+            flags = " or ".join(f"--format {name}" for name in choices)
+            raise UserError(f"{folder.root} holds labels in more than one format. Pass {flags}.")
+        wanted = choices[0]
+        folder.report_each("Other formats here, not read (see --format)", readers.keys() - {wanted})
+
+    description = readers[wanted]()
+    splits = description.splits
+    for split in [split for split, samples in splits.items() if not samples]:
+        if split == "train" or any(split == "val" and "left out" in p for p in folder.problems):
+            raise UserError(f"No {split} image can be used. {' '.join(folder.problems)}".strip())
+        del splits[split]
+    if "train" in splits and "val" not in splits:
+        total = len(splits["train"])
+        splits["train"], splits["val"] = hold_out(splits["train"])
+        folder.report(
+            f"There is no validation split, so {len(splits['val']):,} of the {total:,} training "
+            "images are held out, the same ones each time."
+            if total > 1
+            else "There is one image, so it serves for training and validation alike."
+        )
+    description.splits = {split: splits[split] for split in SPLITS if split in splits}
+    description.problems = folder.problems
+    if len(set(description.classes)) < len(description.classes):
+        raise UserError(f"Two classes have one name: {some(description.classes)}. Rename one.")
+    return description
+
+
+def _readers(folder: Folder) -> dict[str, Callable[[], Description]]:
+    """A reader for each format that the folder holds."""
+    readers: dict[str, Callable[[], Description]] = {}
+    if folder.options.format in (None, "coco", "labelme"):
+        coco_files, labelme_files = _json_files(folder)
+        if coco_files:
+            readers["coco"] = partial(coco.read_coco, folder, coco_files)
+        if labelme_files:
+            readers["labelme"] = partial(labelme.read_labelme, folder, labelme_files)
+    if label_files := yolo.find_label_files(folder):
+        readers["yolo"] = partial(yolo.read_yolo, folder, label_files)
+    if pairs := mask_folders.find_pairs(folder):
+        readers["masks"] = partial(mask_folders.read_masks, folder, pairs)
+    return readers
+
+
+def _json_files(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
+    coco_files, labelme_files = {}, {}
+    names = folder.selected(folder.having(".json"))
+    for name in names:
+        if coco.is_other_task(name, names):
+            continue
+        try:
+            content = folder.json(name, object_hook=coco.compact)
+        except UserError as error:
+            # Carrying on without a whole annotation file would change the splits.
+            if stem(name) not in folder.by_stem and _ANNOTATION_WORDS.intersection(words(name)):
+                raise
+            folder.report_unreadable(error)
+            continue
+        if coco.is_coco(content):
+            coco_files[name] = content
+        elif labelme.is_labelme(content):
+            labelme_files[name] = content
+        elif stem(name) in SPLIT_WORDS or stem(name).startswith(("instances", "_annotations")):
+            folder.report('JSON files with no "images" and "annotations", not read', name)
+    return coco_files, labelme_files
+
+
+def _nothing_found(folder: Folder) -> UserError:
+    hint = (
+        "Labels can be COCO JSON, LabelMe JSON, YOLO text files, or masks named like their images "
+        "in a folder called masks, labels or annotations."
+    )
+    if folder.options.annotations:
+        hint = f"No label file matches --annotations {folder.options.annotations}."
+    elif not folder.images and (archives := folder.having(".zip", ".tar", ".gz", ".7z", ".rar")):
+        hint = f"Unpack {posixpath.basename(archives[0])} first."
+    elif folder.having(".xml"):
+        hint = "XML annotations are not read: export COCO JSON or YOLO instead."
+    found = f"{folder.root} has {len(folder.images):,} images and no labels for them."
+    return UserError(" ".join([found, hint, *folder.problems]))
+
+
+def _for_task(read: Description, task: str | None, box_only: str | None) -> Description:
+    """A view of what was read, which stays as it is for the next caller."""
+    description = replace(read, problems=list(read.problems))
+    if read.format == "masks":
+        if task not in (None, "semantic"):
+            raise UserError(
+                f"{read.root} has class masks, which do not tell objects apart. "
+                "Train a upernet model, or export the objects as COCO JSON."
+            )
+        return description
+
+    if box_only == "fill":
+        _edit(description, lambda i: i if i.mask else replace(i, mask=i.region))
+    samples = [sample for samples in description.splits.values() for sample in samples]
+    total = sum(len(sample.objects) for sample in samples)
+    lacking = [s.path for s in samples for instance in s.objects if not instance.mask]
+    places = some([description.name(path) for path in [*dict.fromkeys(lacking)][:1000]][:10])
+    is_mixed = _STRAY_BOXES * total < len(lacking) < total and not box_only
+    has_masks = len(lacking) < total and box_only != "boxes"
+
+    if task in ("instance", "semantic") and is_mixed:
+        raise UserError(
+            f"{len(lacking):,} of {total:,} objects have a box but no mask, as in {places}. "
+            "Pass --box-only ignore to leave them out, --box-only fill to use their boxes as "
+            "masks, or --box-only boxes to train a detector on boxes alone."
+        )
+    if task == "semantic" and total and not has_masks:
+        raise UserError(
+            "The objects have boxes but no masks. Train a detector, or pass --box-only fill to "
+            "use the boxes as masks."
+        )
+    if task == "semantic":
+        _add_background(description)
+    description.task = task if task in ("box", "semantic") else "box"
+    if task in (None, "instance") and has_masks and not is_mixed:
+        description.task = "instance"
+    if task == "instance" and total and not has_masks:
+        description.problems.append("The objects have no masks, so only boxes are trained.")
+    elif lacking and has_masks and task != "box":
+        outcome = "see --box-only" if is_mixed else "ignored where masks are trained or scored"
+        description.problems.append(f"Objects with no mask, {outcome} ({len(lacking):,}): {places}")
+    return description
+
+
+def _add_background(description: Description) -> None:
+    """Give a class to the pixels outside every object."""
+    if "background" not in description.classes:
+        ids = description.class_ids
+        is_free = min(ids, default=1) > 0 and IGNORE not in ids
+        description.class_ids = [0, *ids] if is_free else list(range(len(ids) + 1))
+        description.classes = ["background", *description.classes]
+        if description.positions:
+            description.positions = description.class_ids
+        _edit(description, lambda i: i if i.label == EVERY_CLASS else replace(i, label=i.label + 1))
+    if len(description.classes) > IGNORE:
+        raise UserError(f"Semantic segmentation takes at most {IGNORE} classes. Merge some.")
+
+
+def _edit(description: Description, change: Callable[[Instance], Instance]) -> None:
+    def edited(sample: Sample) -> Sample:
+        return replace(sample, instances=list(map(change, sample.instances)))
+
+    description.splits = {name: list(map(edited, own)) for name, own in description.splits.items()}
