@@ -1,0 +1,155 @@
+"""What can be learned about the Triton attention without a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from swin_mm.backbones.swin import SwinTransformer
+from swin_mm.errors import UserError
+from swin_mm.ops import triton_attention
+from swin_mm.ops.windows import window_layout
+
+triton = pytest.importorskip("triton")
+compiler = pytest.importorskip("triton.backends.compiler")
+kernels = pytest.importorskip("swin_mm.ops.triton_kernels")
+not_interpreted = pytest.mark.skipif(bool(kernels.INTERPRETED), reason="TRITON_INTERPRET is set")
+
+SHARED_MEMORY = 99 * 1024  # for a block on consumer cards; an A100 has 163 KiB and an H100 227
+
+
+def test_kernels_in_the_interpreter():
+    """In a process of its own: Triton reads the variable once, on import."""
+    tests = Path(__file__).parents[1] / "cuda" / "test_kernels.py"
+    command = [sys.executable, "-m", "pytest", str(tests), "-q", "-p", "no:cacheprovider"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    passed, skipped = map(int, re.search(r"(\d+) passed, (\d+) skipped", run.stdout).groups())
+    assert passed > skipped, run.stdout
+
+
+@pytest.fixture
+def compile_for(monkeypatch, tmp_path_factory):
+    """Makes the real launches, but only up to compilation; returns the two binaries."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
+    binaries = []
+    for kernel in (kernels._forward, kernels._backward):
+
+        def stop_short(*args, warmup, run=kernel.run, **named):
+            binaries.append(run(*args, warmup=True, **named))
+
+        monkeypatch.setattr(kernel, "run", stop_short)
+        monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+
+    def build(capability, dtype, window, depth=32, heads=3, shape=(1, 9, 9), hide_pads=False):
+        driver = SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: compiler.GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        with torch.device("meta") as meta:
+            layout = window_layout(shape, window, "shuffled", hide_pads=hide_pads, device=meta)
+            qkv = torch.empty(shape[0] * shape[1] * shape[2], 3 * heads * depth, dtype=dtype)
+            bias = torch.empty(heads, window**2, window**2)
+        inputs = qkv, qkv[0], bias, layout.index, layout.groups, 0.2, layout.penalty
+        out, log_sums = triton_attention.attention(*inputs)
+        kernels.forward(*inputs, out, log_sums)
+        kernels.backward(out, *inputs, out, log_sums)
+        return binaries[-2:]
+
+    return build
+
+
+def spilled_bytes(binary, folder):
+    (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+@not_interpreted
+@pytest.mark.parametrize(
+    ("capability", "dtype", "window", "spill_limit"),
+    [
+        (80, torch.bfloat16, 7, 32),
+        (90, torch.bfloat16, 7, 0),
+        (80, torch.float16, 12, 256),
+        (90, torch.bfloat16, 12, 128),
+        (80, torch.float32, 7, 0),
+    ],
+    ids=str,
+)
+def test_compiles_within_the_chip(compile_for, tmp_path, capability, dtype, window, spill_limit):
+    forward, backward = compile_for(capability, dtype, window)
+    assert spilled_bytes(forward, tmp_path) == 0
+    assert spilled_bytes(backward, tmp_path) <= spill_limit
+    for binary in (forward, backward):
+        ptx = binary.asm["ptx"]
+        assert binary.metadata.shared <= SHARED_MEMORY
+        assert "ld.global.v4" in ptx and "atom." not in ptx
+        # Tensor cores would round float32 to TF32.
+        assert ("mma.sync" in ptx or "wgmma" in ptx) == (dtype != torch.float32)
+
+
+@not_interpreted
+def test_the_largest_case_fits_a_consumer_card_in_tf32(compile_for, request):
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    largest = triton_attention.MAX_WINDOW, triton_attention.MAX_DEPTH
+    for binary in compile_for(86, torch.float32, *largest):
+        assert binary.metadata.shared <= SHARED_MEMORY
+        assert "tf32" in binary.asm["ptx"]
+
+
+@not_interpreted
+def test_one_binary_serves_every_size_stage_and_mask(compile_for):
+    first = compile_for(90, torch.bfloat16, 7)
+    # Triton specialises on 1, on multiples of 16, on None and on integers beyond 32 bits.
+    for shape in [(1, 1, 1), (1, 7, 7), (16, 28, 28), (2, 200, 304), (4096, 1024, 1024)]:
+        for heads, hide_pads in [(1, True), (3, False), (16, True)]:
+            again = compile_for(90, torch.bfloat16, 7, 32, heads, shape, hide_pads)
+            assert again[0] is first[0] and again[1] is first[1]
+
+
+def tiny(attention="triton", **options):
+    torch.manual_seed(0)
+    options = dict(embed_dims=8, depths=[2], num_heads=[1], out_indices=[0]) | options
+    return SwinTransformer(attention=attention, **options).eval()
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "message"),
+    [
+        pytest.param({}, torch.float32, "needs a CUDA device, not 'cpu'", marks=not_interpreted),
+        ({}, torch.float64, "not torch.float64"),
+        (dict(embed_dims=129), torch.float32, "at most 128 channels a head, not 129"),
+        (dict(window_size=17), torch.float32, "window_size of at most 16, not 17"),
+    ],
+)
+def test_refusals(options, dtype, message):
+    with pytest.raises(UserError, match=message):
+        tiny(**options).to(dtype)(torch.zeros(1, 3, 8, 8, dtype=dtype))
+
+
+def test_without_triton_only_forcing_it_fails(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    triton_attention._kernels.cache_clear()
+    images = torch.randn(1, 3, 8, 8)
+    assert torch.equal(tiny("auto")(images)[0], tiny("torch")(images)[0])
+    with pytest.raises(UserError, match="pip install triton"):
+        tiny()(images)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_the_onnx_tracer_gets_the_torch_path():
+    with torch.no_grad():
+        traced = torch.jit.trace(tiny(), torch.randn(1, 3, 32, 32), check_trace=False)
+        images = torch.randn(1, 3, 45, 30)
+        torch.testing.assert_close(traced(images), tiny("torch")(images))
