@@ -124,19 +124,20 @@ def _start_training(module: ModuleType) -> None:
         if runner._load_from or resumes:
             for backbone in _our_backbones(runner.model):
                 backbone.init_cfg = None
-        runner._starts_training = not runner._resume
+        runner._starts_training = True
         wrapped(*args, **kwargs)
 
     @wrapt.patch_function_wrapper(module, "Runner.load_or_resume")
     def _load(wrapped: Callable, runner: Any, args: tuple, kwargs: dict) -> None:
         """`load_from` may leave new layers when training starts, but not when testing does."""
-        fine_tune = vars(runner).pop("_starts_training", False)
-        if fine_tune and _our_backbones(runner.model):
+        training = vars(runner).pop("_starts_training", False)
+        loop = runner._train_loop if training else runner._test_loop
+        if hasattr(loop, "dataloader") and _our_backbones(runner.model):
             from swin_mm.weights import unwrap
 
-            metainfo = getattr(runner.train_dataloader.dataset, "metainfo", {})
+            metainfo = getattr(loop.dataloader.dataset, "metainfo", {})
             vars(unwrap(runner.model)).setdefault("dataset_meta", metainfo)
-        token = _fine_tuning.set(fine_tune)
+        token = _fine_tuning.set(training and not runner._resume)
         try:
             wrapped(*args, **kwargs)
         finally:

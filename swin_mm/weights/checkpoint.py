@@ -98,8 +98,7 @@ def stamp_of(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     if version > FORMAT_VERSION:
         raise UserError(
             f"{name_of(checkpoint)} is in checkpoint format {version}, and this swin_mm reads up "
-            f"to {FORMAT_VERSION}. "
-            "Upgrade swin_mm."
+            f"to {FORMAT_VERSION}. Upgrade swin_mm."
         )
     return found
 

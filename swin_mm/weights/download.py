@@ -152,8 +152,7 @@ def _from_hub(address: str) -> Path:
     ) as error:  # the hub client passes on the errors of whichever HTTP library it uses
         reason = str(error).strip().partition("\n")[0]
     raise UserError(
-        f"Could not download {repo} from the Hugging Face hub ({reason}).\nCheck the id and the "
-        "connection, "
-        f"or get {names[0]} from https://huggingface.co/{repo} by hand, save it anywhere and give "
-        "its path."
+        f"Could not download {repo} from the Hugging Face hub ({reason}).\n"
+        f"Check the id and the connection, or get {names[0]} from https://huggingface.co/{repo} "
+        "by hand, save it anywhere and give its path."
     )

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from mmengine.logging import print_log
 from mmengine.model import BaseTTAModel, is_model_wrapper
-from torch import Tensor, nn
+from torch import nn
 
 from swin_mm.errors import UserError
+from swin_mm.weights.adapt import adapt_stem, resize_bias_table
 from swin_mm.weights.checkpoint import Source, dataset_meta, name_of, read_checkpoint
 from swin_mm.weights.layouts import LayoutError, Weights, convert, find_backbones, is_head
 
@@ -83,24 +83,26 @@ class _Plan:
         prefix: str | None,
     ) -> None:
         self.wanted = _stored(state)
-        self.given = _stored(
-            _under(checkpoint["state_dict"], prefix) if prefix else checkpoint["state_dict"]
-        )
+        self.given = _stored(checkpoint["state_dict"])
+        if prefix:
+            self.given = _under(self.given, prefix)
         self.notes: list[str] = []
         for key, tensor in self.given.items():
-            if (
-                tensor.layout != torch.strided
-                or tensor.is_meta
-                or tensor.is_quantized
-                or tensor.is_nested
-            ):
-                raise LayoutError(
-                    f"holds no ordinary values for {key}. Use the model's full-precision weights."
-                )
+            unusual = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+            if unusual or tensor.layout != torch.strided:
+                raise LayoutError(f"holds no ordinary values for {key}. Use unquantised weights.")
         if backbones := find_backbones(self.wanted):
             self._place_backbone(*next(iter(backbones.items())), fine_tune)
+        theirs = class_names(dataset_meta(checkpoint))
+        ours = class_names(getattr(module, "dataset_meta", None))
         if fine_tune:
-            self._renew_class_layers(module, checkpoint)
+            self._settle_mask_head()
+            self._renew_class_layers(module, bool(theirs and ours and theirs != ours))
+        elif theirs != ours and sorted(theirs) == sorted(ours):
+            raise LayoutError(
+                f"numbers its classes {_some(theirs)}, and the data numbers them {_some(ours)}. "
+                "List the dataset's classes in the checkpoint's order."
+            )
 
     def _place_backbone(self, home: str, family: str, fine_tune: bool) -> None:
         """Convert the checkpoint's backbone and move it to `home`, the prefix of the model's."""
@@ -108,23 +110,22 @@ class _Plan:
         if not found:
             raise LayoutError(
                 "holds no Swin or Shuffle Transformer in a known layout (it has "
-                f"{_some(list(self.given))}). "
-                "Check that it is the file you meant."
+                f"{_some(list(self.given))}). Check that it is the file you meant."
             )
         # MoBY saves its trained encoder beside a momentum copy.
         prefix = next((key for key in (home, "encoder.") if key in found), next(iter(found)))
         if len(found) > 1 and prefix not in (home, "encoder."):
             raise LayoutError(
-                f"holds several backbones ({_some(list(found))}). Pick one with init_cfg's "
-                "`prefix`."
+                f"holds several backbones ({_some(list(found))}). "
+                "Pick one with init_cfg's `prefix`."
             )
         theirs, ours = (
             "Shuffle" if name == "Shuffle" else "Swin" for name in (found[prefix], family)
         )
         if theirs != ours:
             raise LayoutError(
-                f"holds a {theirs} Transformer, and the model has a {ours} Transformer. Use its "
-                "own."
+                f"holds a {theirs} Transformer, and the model has a {ours} Transformer. "
+                f"Use {ours} weights or a {theirs} model."
             )
         whole = any(map(is_head, self.given))
         converted = convert(self.given, prefix, found[prefix])
@@ -174,7 +175,17 @@ class _Plan:
                 self.given[key] = adapt_stem(old, new.shape[1])
                 self.notes.append(f"stem adapted from {old.shape[1]} to {new.shape[1]} channels")
 
-    def _renew_class_layers(self, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+    def _settle_mask_head(self) -> None:
+        """A detector with masks may start one without, and the reverse."""
+        given, wanted = (
+            {key.rpartition(".")[0] for key in side if "roi_head.mask_head." in key}
+            for side in (self.given, self.wanted)
+        )
+        if bool(given) != bool(wanted):
+            self._leave_out(given | wanted)
+            self.notes.append("new by design: mask head" if wanted else "mask head not needed")
+
+    def _renew_class_layers(self, module: nn.Module, renamed: bool) -> None:
         layers, resized = set(), False
         for key in self.wanted.keys() & self.given.keys():
             layer = key.rpartition(".")[0]
@@ -184,11 +195,7 @@ class _Plan:
             ):
                 layers.add(layer)
                 resized |= self.wanted[key].shape[:1] != self.given[key].shape[:1]
-        theirs, ours = (
-            class_names(meta)
-            for meta in (dataset_meta(checkpoint), getattr(module, "dataset_meta", {}))
-        )
-        if layers and (resized or (theirs and ours and theirs != ours)):
+        if layers and (resized or renamed):
             self._leave_out(layers)
             names = sorted({layer.rpartition(".")[2] for layer in layers})
             self.notes.append(f"new by design, since the classes differ: {', '.join(names)}")
@@ -229,31 +236,13 @@ class _Plan:
             raise LayoutError(
                 f"does not fit the model. Its tensors:{lines}\n"
                 "Use the model that these weights were trained in (head, backbone size, window "
-                "and classes), "
-                "or weights made for this model."
+                "and classes), or weights made for this model."
             )
         if broken := [key for key, old, _ in pairs if not old.float().isfinite().all()]:
             raise LayoutError(
-                f"holds NaN or infinity in {_some(broken)}. Its training diverged: use an earlier "
-                "one."
+                f"holds NaN or infinity in {_some(broken)}. "
+                "Its training diverged: use an earlier checkpoint."
             )
-
-
-def resize_bias_table(table: Tensor, side: int) -> Tensor:
-    """Interpolate each head's square grid of offsets to `side`, bicubically as the authors do."""
-    before = math.isqrt(len(table))
-    grid = table.float().T.reshape(
-        1, -1, before, before
-    )  # (offsets, heads) -> (1, heads, rows, columns)
-    return F.interpolate(grid, size=(side, side), mode="bicubic")[0].flatten(1).T
-
-
-def adapt_stem(weight: Tensor, channels: int) -> Tensor:
-    """Deal the filters out over `channels` inputs in turn. A grey image keeps its response."""
-    turns = torch.arange(max(channels, weight.shape[1]))
-    shares = torch.zeros(channels, weight.shape[1], device=weight.device)
-    shares[turns % channels, turns % weight.shape[1]] = 1
-    return torch.einsum("oihw,ni->onhw", weight.float(), shares / shares.sum(0))
 
 
 def _stored(weights: Mapping[str, Any]) -> Weights:
@@ -281,9 +270,6 @@ def class_names(meta: Mapping[str, Any] | None) -> list[str]:
     return [
         str(name).replace("_", " ").strip().casefold() for name in (meta or {}).get("classes") or ()
     ]
-
-
-_class_names = class_names
 
 
 def _some(items: list[str]) -> str:

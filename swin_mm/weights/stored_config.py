@@ -20,6 +20,8 @@ _MODEL_REGISTRIES = ("MODELS", "TASK_UTILS")
 # Other datasets and metrics may unpickle the files that they are given.
 _DATASETS = re.compile(r"swin_mm\.\w+Dataset|(mm\w+\.)?(Coco|ADE20K|BaseSeg)Dataset")
 _METRICS = re.compile(r"(swin_mm\.|mm\w+\.)?(Coco|IoU)Metric")
+_TYPE_KEYS = ("type", "resize_type", "conv_type")  # each ends up in `Registry.get`
+_PADDINGS = ("constant", "edge", "reflect", "symmetric", "replicate", "circular", "zero", "zeros")
 # Keys whose `type` is not looked up in a registry but passed to eval or getattr.
 _OPS = {"nms": ("nms", "soft_nms"), "roi_layer": ("RoIAlign", "RoIPool")}
 # Registered classes that evaluate, import or download what an argument names.
@@ -150,10 +152,13 @@ class _Vetter:
         if type(value) in (list, tuple):
             return type(value)(self.part(item, key, registries) for item in value)
         if isinstance(value, str):
-            names_data = registries[0] in ("DATASETS", "METRICS")  # local paths and class names
-            if not (
-                _WORD.fullmatch(value) or key == "classes" or (names_data and "://" not in value)
-            ):
+            if registries[0] in ("DATASETS", "METRICS"):  # these hold local paths and class names
+                allowed = key == "classes" or "://" not in value
+            elif key == "padding_mode":  # ConvModule asks the registry for any other
+                allowed = value in _PADDINGS
+            else:  # a list of pairs can become a dict
+                allowed = bool(_WORD.fullmatch(value)) and value not in ("type", "_scope_")
+            if not allowed:
                 raise _Refused(f"names a file, address or module ({key}={value[:80]!r})")
         elif value is not None and type(value) not in (bool, int, float):
             raise TypeError(type(value))
@@ -167,8 +172,10 @@ class _Vetter:
             # mmengine writes keys into the run's config.py without escaping them.
             if not (type(key) is int or (type(key) is str and repr(key) == f"'{key}'")):
                 raise _Refused(f"has the key {key!r}")
-            if key == "type":
+            if key in _TYPE_KEYS:
                 vetted[key] = self._class(value, str(name), registries)
+            elif (name, key) == ("backbone", "attention") and value in ("torch", "triton"):
+                vetted[key] = "auto"  # a choice about the training machine, not about the model
             elif key in _CLEARED or (key == "class_weight" and isinstance(value, str)):
                 vetted[key] = None
             else:

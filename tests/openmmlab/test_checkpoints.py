@@ -152,6 +152,13 @@ def test_only_a_new_run_may_change_classes(verb, resume, published, tmp_path):
         getattr(stock, verb)()
 
 
+def test_classes_in_another_order_are_not_scored(tmp_path):
+    contents = {"state_dict": Toy({}).state_dict(), "meta": {"CLASSES": ("dog", "cat")}}
+    torch.save(contents, tmp_path / "w.pth")
+    with pytest.raises(UserError, match="dog, cat, and the data numbers them cat, dog"):
+        runner(Toy({}), tmp_path, load_from=str(tmp_path / "w.pth")).test()
+
+
 def test_every_form_of_init_cfg(published):
     source, path = published
     pretrained = dict(type="Pretrained", checkpoint=path)

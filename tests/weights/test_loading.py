@@ -12,7 +12,7 @@ from mmengine.registry import MODELS, init_default_scope
 from timm.layers import resize_rel_pos_bias_table_simple
 
 from swin_mm import UserError
-from swin_mm.weights import is_backbone_only, load_weights, loading
+from swin_mm.weights import adapt, is_backbone_only, load_weights, loading
 
 
 @pytest.fixture
@@ -74,6 +74,18 @@ def test_fine_tuning_keeps_all_but_the_class_layers(name, classes, agnostic, new
     assert differing(target, source) == new
     assert not differing(target, before) & new
     assert len(log) == 1 and all(layer in log[0] for layer in new)
+
+
+def test_fine_tuning_may_drop_or_add_the_mask_head(build, log):
+    source, boxes, masks = (build("mask-rcnn_swin-t", seed=seed) for seed in range(3))
+    del boxes.roi_head.mask_head
+    new = copy.deepcopy(masks.roi_head.mask_head)
+    with pytest.raises(UserError, match=r"left over: roi_head\.mask_head"):
+        load_weights(boxes, saved(source))
+    load_weights(boxes, saved(source), fine_tune=True)
+    load_weights(masks, saved(boxes), fine_tune=True)
+    assert not differing(boxes, source) and not differing(boxes, masks)
+    assert not differing(masks.roi_head.mask_head, new) and "new by design: mask head" in log[1]
 
 
 def test_testing_allows_no_new_layers(build):
@@ -179,4 +191,4 @@ def test_an_adapted_stem_sees_grey_as_before(kind, channels, swin, scramble):
 
 def test_an_adapted_stem_keeps_colours_apart():
     weight = torch.tensor([2.0, 3.0, 5.0]).reshape(1, 3, 1, 1)
-    assert loading.adapt_stem(weight, 4).flatten().tolist() == [1, 3, 5, 1]
+    assert adapt.adapt_stem(weight, 4).flatten().tolist() == [1, 3, 5, 1]

@@ -2,9 +2,7 @@
 
 import copy
 import sys
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +11,7 @@ from mmengine import Config
 
 from swin_mm import UserError
 from swin_mm.openmmlab.config import load_config
-from swin_mm.weights import read_checkpoint, stamp, stored_config
+from swin_mm.weights import stamp, stored_config
 
 
 def stamped(config):
@@ -44,21 +42,6 @@ def test_our_configs_come_back(name):
     assert steps[0] == steps[1]
 
 
-def test_a_stamp_opens_in_plain_torch(tmp_path):
-    odd = dict(a=np.float32(0.5), b=np.arange(2), c=Path("x"), d=(range(2), torch.nn.ReLU))
-    torch.save(read_checkpoint(stamped(Config(odd))), tmp_path / "w.pth")
-    config = {"a": 0.5, "b": [0, 1], "c": "x", "d": ([0, 1], "ReLU")}
-    meta = torch.load(tmp_path / "w.pth", weights_only=True)["meta"]
-    assert meta == {"swin_mm": {"format": 1, "config": config}}
-
-
-def test_a_later_format_asks_for_an_upgrade():
-    checkpoint = stamped({})
-    checkpoint["meta"]["swin_mm"]["format"] = 2
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
-        read_checkpoint(checkpoint)
-
-
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -73,6 +56,9 @@ def test_a_later_format_asks_for_an_upgrade():
         ("model.roi_head.bbox_roi_extractor.roi_layer.type", "FPN"),
         ("model.rpn_head.bbox_coder.type", "CameraMotionCompensation"),
         ("model.type", "Detectron2Wrapper"),
+        ("model.neck", dict(type="ConvModule", padding_mode="planted")),
+        ("model.neck.norm_cfg", [("type", "planted")]),
+        ("test_pipeline", [dict(type="RandomResize", resize_type="planted")]),
         ("model.neck.weights", "planted.pkl"),
         ("model.neck", {"a': __import__('planted'), 'b": 1}),
         ("test_dataloader.dataset.pipeline", [dict(type="planted.Step")]),
@@ -99,6 +85,7 @@ def test_what_prediction_does_not_need_is_left_out(detector):
         "visualizer.vis_backends": [dict(type="planted")],
         "model.neck.init_cfg": dict(type="Pretrained", checkpoint="planted"),
         "model.backbone.pretrained": "planted",
+        "model.backbone.attention": "triton",
         "model.rpn_head.loss_cls.class_weight": "planted.pkl",
         "test_dataloader.collate_fn": "planted.collate",
         "test_dataloader.dataset.proposal_file": "planted.pkl",
@@ -108,6 +95,7 @@ def test_what_prediction_does_not_need_is_left_out(detector):
     }
     stored = stored_config(stamped(changed(detector, planted)))
     assert "planted" not in repr(stored)
+    assert stored["model"]["backbone"]["attention"] == "auto"
     assert "test_evaluator" in stored and "val_evaluator" not in stored
 
 

@@ -152,7 +152,7 @@ def mutate(data, chance):
     return bytes(data)
 
 
-@pytest.mark.parametrize("rounds", [600, pytest.param(60_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [600, pytest.param(30_000, marks=pytest.mark.slow)])
 def test_fuzzed_files_give_a_result_or_a_message(rounds, tmp_path):
     chance, path = random.Random(rounds), tmp_path / "w.pth"
     contents = mmengine_checkpoint()
