@@ -1,6 +1,7 @@
 _base_ = ["../imports.py", "mmdet::_base_/models/cascade-mask-rcnn_r50_fpn.py"]
 
 model = dict(
+    type="swin_mm.CascadeRCNN",
     backbone=dict(
         _delete_=True,
         type="swin_mm.SwinTransformer",
@@ -13,8 +14,13 @@ model = dict(
             type="Pretrained", checkpoint="hf://timm/swin_tiny_patch4_window7_224.ms_in1k"
         ),
     ),
-    neck=dict(in_channels=[96, 192, 384, 768]),
+    neck=dict(type="swin_mm.FPN", in_channels=[96, 192, 384, 768]),
+    rpn_head=dict(type="swin_mm.RPNHead"),
     roi_head=dict(
+        type="swin_mm.CascadeRoIHead",
+        bbox_roi_extractor=dict(type="swin_mm.SingleRoIExtractor"),
+        mask_roi_extractor=dict(type="swin_mm.SingleRoIExtractor"),
+        mask_head=dict(type="swin_mm.FCNMaskHead"),
         # The Swin paper's box head: four convolutions, one box per class, GIoU loss.
         bbox_head=[
             dict(
@@ -34,6 +40,6 @@ model = dict(
                 loss_bbox=dict(type="GIoULoss", loss_weight=10.0),
             )
             for xy, wh in [(0.1, 0.2), (0.05, 0.1), (0.033, 0.067)]
-        ]
+        ],
     ),
 )

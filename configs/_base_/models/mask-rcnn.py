@@ -1,6 +1,7 @@
 _base_ = ["../imports.py", "mmdet::_base_/models/mask-rcnn_r50_fpn.py"]
 
 model = dict(
+    type="swin_mm.MaskRCNN",
     backbone=dict(
         _delete_=True,
         type="swin_mm.SwinTransformer",
@@ -13,5 +14,12 @@ model = dict(
             type="Pretrained", checkpoint="hf://timm/swin_tiny_patch4_window7_224.ms_in1k"
         ),
     ),
-    neck=dict(in_channels=[96, 192, 384, 768]),
+    neck=dict(type="swin_mm.FPN", in_channels=[96, 192, 384, 768]),
+    rpn_head=dict(type="swin_mm.RPNHead"),
+    roi_head=dict(
+        type="swin_mm.StandardRoIHead",
+        bbox_roi_extractor=dict(type="swin_mm.SingleRoIExtractor"),
+        mask_roi_extractor=dict(type="swin_mm.SingleRoIExtractor"),
+        mask_head=dict(type="swin_mm.FCNMaskHead"),
+    ),
 )

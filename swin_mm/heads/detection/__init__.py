@@ -1,0 +1,10 @@
+"""Mask R-CNN and Cascade R-CNN. mmdet's models load only when one of these is asked for."""
+
+from swin_mm.registry import MODELS
+
+MODELS.declare("swin_mm.heads.detection.detectors", "MaskRCNN", "CascadeRCNN")
+MODELS.declare("swin_mm.heads.detection.fpn", "FPN")
+MODELS.declare("swin_mm.heads.detection.rpn", "RPNHead")
+MODELS.declare("swin_mm.heads.detection.roi_heads", "StandardRoIHead", "CascadeRoIHead")
+MODELS.declare("swin_mm.heads.detection.extractor", "SingleRoIExtractor")
+MODELS.declare("swin_mm.heads.detection.mask_head", "FCNMaskHead")

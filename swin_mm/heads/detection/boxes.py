@@ -1,0 +1,47 @@
+"""Decoding and suppression by mmdet's settings, in a form that can be exported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torchvision
+from mmcv.ops import batched_nms
+from mmdet.models.task_modules.coders import DeltaXYWHBBoxCoder
+from torch import Tensor
+
+from swin_mm.errors import UserError
+from swin_mm.ops import dispatch
+from swin_mm.ops.boxes import apply_deltas, clip, widened
+
+
+def can_decode(coder: Any) -> bool:
+    return type(coder) is DeltaXYWHBBoxCoder and not (coder.add_ctr_clamp or coder.use_box_type)
+
+
+def decode(coder: DeltaXYWHBBoxCoder, priors: Tensor, deltas: Tensor, image_size: Tensor) -> Tensor:
+    boxes = apply_deltas(priors, widened(deltas), coder.means, coder.stds)
+    return clip(boxes, image_size) if coder.clip_border else boxes
+
+
+def suppress(
+    boxes: Tensor, scores: Tensor, groups: Tensor, nms: Mapping[str, Any], limit: int
+) -> tuple[Tensor, Tensor]:
+    """NMS within each group: the best survivors' indices and scores, `limit` of them if positive."""
+    agnostic = nms.get("class_agnostic", False)
+    if torch.jit.is_tracing():
+        known = {"type", "iou_threshold", "class_agnostic", "split_thr"}
+        if nms.get("type", "nms") != "nms" or not known.issuperset(nms):
+            raise UserError(f"Only plain NMS can be exported, not {dict(nms)}. Change test_cfg.")
+        if not agnostic:  # move the groups apart; the zero gives an empty list a maximum
+            span = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
+            boxes = boxes + (groups.to(boxes.dtype) * span)[:, None]
+        keep = torchvision.ops.nms(boxes, scores, nms["iou_threshold"])
+        scores = scores[keep]
+    elif len(boxes):
+        if not agnostic and dispatch.plain_cpu(boxes):
+            nms = {"split_thr": 1000, **nms}  # the work is quadratic, so take a group at a time
+        found, keep = batched_nms(boxes, scores, groups, nms)
+        scores = found[:, -1]
+    else:
+        keep = groups
+    return (keep[:limit], scores[:limit]) if limit > 0 else (keep, scores)

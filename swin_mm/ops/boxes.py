@@ -1,0 +1,44 @@
+"""Box arithmetic that traces at any size. Boxes are (x1, y1, x2, y2), in float32 at least."""
+
+from collections.abc import Sequence
+from math import log
+
+import torch
+from torch import Tensor
+
+_MAX_GROWTH = log(1000 / 16)  # of a side's logarithm in one step
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision as float32, since it cannot tell pixel 1029 from 1032."""
+    return x.float() if x.element_size() < 4 else x
+
+
+def apply_deltas(
+    boxes: Tensor, deltas: Tensor, means: Sequence[float], stds: Sequence[float]
+) -> Tensor:
+    """Move and resize (N, 4) boxes by R-CNN's (N, 4) normalised offsets."""
+    deltas = deltas * deltas.new_tensor(stds) + deltas.new_tensor(means)
+    sides = boxes[:, 2:] - boxes[:, :2]
+    centres = (boxes[:, :2] + boxes[:, 2:]) * 0.5 + sides * deltas[:, :2]
+    half = sides * deltas[:, 2:].clamp(-_MAX_GROWTH, _MAX_GROWTH).exp() * 0.5
+    return torch.cat([centres - half, centres + half], dim=1)
+
+
+def clip(boxes: Tensor, image_size: Tensor) -> Tensor:
+    """Cut boxes at the border of an image of size (h, w)."""
+    return torch.minimum(boxes.clamp(min=0), image_size.flip(0).repeat(2).to(boxes.dtype))
+
+
+def best_overlaps(boxes: Tensor, others: Tensor) -> Tensor:
+    """Each box's largest IoU with any of `others`, in memory linear in the boxes."""
+    x1, y1, x2, y2 = boxes.T.contiguous()
+    area, best = (x2 - x1) * (y2 - y1), torch.zeros_like(x1)
+    # One box at a time stays in a CPU's cache; a GPU wants fewer, larger calls.
+    for group in others.split(1 if boxes.is_cpu else 32):
+        left, top, right, bottom = group.T[..., None]  # each (group, 1)
+        shared = x2.minimum(right).sub_(x1.maximum(left)).clamp_(min=0)
+        shared *= y2.minimum(bottom).sub_(y1.maximum(top)).clamp_(min=0)
+        union = ((right - left) * (bottom - top) + area).sub_(shared).clamp_(min=1e-6)
+        torch.maximum(best, shared.div_(union).amax(dim=0), out=best)
+    return best
