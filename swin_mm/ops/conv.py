@@ -4,11 +4,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin_mm.ops import dispatch
+from swin_mm.ops.norm import batch_norm
 
 Module = TypeVar("Module", bound=nn.Module)
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -43,12 +43,6 @@ class Conv2d(nn.Conv2d):
             return conv3x3(input, weight, bias, relu)
         out = super()._conv_forward(input, weight, bias)
         return out.relu_() if relu else out
-
-
-def _synchronised(norm: nn.Module) -> bool:
-    return (
-        isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized() and dist.get_world_size() > 1
-    )
 
 
 class FusedBlock(nn.Module):
@@ -95,15 +89,11 @@ class FusedBlock(nn.Module):
     def finish(self, x: Tensor) -> Tensor:
         """Normalise and activate the convolution's output, which may be overwritten."""
         layer = self.norm
-        tracking = isinstance(layer, BatchNorm) and layer.training and layer.track_running_stats
-        if tracking and x.numel() == x.shape[1] and not _synchronised(layer):
-            # One value a channel has no variance, so the running statistics stand in. They are
-            # copied because a later batch may update them before this one's backward pass.
-            mean, variance = layer.running_mean.clone(), layer.running_var.clone()
-            x = F.batch_norm(x, mean, variance, layer.weight, layer.bias, eps=layer.eps)
-        elif self._frozen and dispatch.plain_cpu(x) and not torch.is_grad_enabled():
+        if self._frozen and dispatch.plain_cpu(x) and not torch.is_grad_enabled():
             scale, shift = self._scale_and_shift()
             torch.addcmul(shift.view(-1, 1, 1), x, scale.view(-1, 1, 1), out=x)
+        elif isinstance(layer, BatchNorm) and layer.track_running_stats:
+            x = batch_norm(layer, x)
         elif layer is not None:
             x = layer(x)
         return self._activate(x)

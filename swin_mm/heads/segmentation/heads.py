@@ -1,6 +1,7 @@
 """mmseg's UPerHead and FCNHead: the same parameters and results, less work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +21,44 @@ from swin_mm.registry import MODELS
 _EPS = torch.finfo(torch.float32).eps  # mmseg adds it to the denominators
 
 
+def _divisible(block: nn.Module) -> bool:
+    """Whether we may compute the block's convolution ourselves and leave it the rest."""
+    return isinstance(block, FusedBlock) and not block.observed
+
+
+def _recomputing(layer: Callable[[Tensor], Tensor], make_input: Callable[[], Tensor]) -> Tensor:
+    """`layer(make_input())`, making the input again in the backward pass instead of keeping it."""
+    x = make_input()
+    if not (x.requires_grad and dispatch.plain_cpu(x)):
+        return layer(x)
+
+    def identify(tensor: Tensor) -> tuple:
+        return tensor.data_ptr(), tensor.shape, tensor._version  # an in-place ReLU makes it another
+
+    address = identify(x)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: None if identify(saved) == address else saved.detach(),
+        lambda saved: make_input() if saved is None else saved,
+    ):
+        return layer(x)
+
+
 class FastHead(BaseDecodeHead):
     """Fused convolutions, and a loss that never holds full-size logits."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         accelerate(self)
+
+    def cls_seg(self, feat: Tensor) -> Tensor:
+        if self.dropout is None or not self.dropout.training or dispatch.exporting():
+            return super().cls_seg(feat)
+        # Dropout removes whole channels, so it is applied to each image's copy of the weights.
+        (batch, channels, height, width), layer = feat.shape, self.conv_seg
+        kept = self.dropout(layer.weight.new_ones(batch, channels, 1, 1))
+        weights = kept.flatten(2) * layer.weight.flatten(1).T  # (N, C, classes)
+        logits = torch.baddbmm(layer.bias, feat.permute(0, 2, 3, 1).flatten(1, 2), weights)
+        return logits.view(batch, height, width, -1).permute(0, 3, 1, 2)
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict:
         seg_logits, criterion = at_least_float32(seg_logits), self.loss_decode
@@ -64,12 +97,12 @@ class FCNHead(FastHead, decode_heads.FCNHead):
 class UPerHead(FastHead, decode_heads.UPerHead):
     """mmseg's UPerHead, which convolves its coarse levels before upsampling them."""
 
-    def _merge(self, block: nn.Module, levels: list[Tensor]) -> Tensor:
+    def _merge(self, block: Any, levels: list[Tensor]) -> Tensor:
         """`block` applied to all levels, upsampled to the first one's size and concatenated."""
         finest, size = levels[0], levels[0].shape[2:]
         coarse = levels[1:]
         early = [dispatch.convolves_first(x, size, self.channels) for x in coarse]
-        if not any(early) or not isinstance(block, FusedBlock) or block.observed:
+        if not any(early) or not _divisible(block):
             coarse = [upsample(x, size, self.align_corners) for x in coarse]
             return block(torch.cat([finest, *coarse], dim=1))
         first, *weights = block.conv.weight.split([x.shape[1] for x in levels], dim=1)
@@ -78,7 +111,8 @@ class UPerHead(FastHead, decode_heads.UPerHead):
             if convolve_first:
                 out = add_upsampled_conv(out, x, weight, self.align_corners)
             else:
-                out += conv3x3(upsample(x, size, self.align_corners), weight)
+                upsampled = partial(upsample, x, size, self.align_corners)
+                out += _recomputing(partial(conv3x3, weight=weight), upsampled)
         return block.finish(out)
 
     def psp_forward(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -91,9 +125,16 @@ class UPerHead(FastHead, decode_heads.UPerHead):
         top_down = self.psp_forward(inputs)
         levels = [top_down]
         for i in reversed(range(len(self.lateral_convs))):
-            lateral = self.lateral_convs[i](inputs[i])
-            top_down = upsample(top_down, lateral.shape[2:], self.align_corners, lateral)
-            del lateral  # the largest maps are freed as early as they can be
-            levels.insert(0, self.fpn_convs[i](top_down))
-        del top_down
+            block = self.lateral_convs[i]
+            if self.training and _divisible(block):
+                lateral = _recomputing(block.finish, partial(block.conv, inputs[i]))
+            else:
+                lateral = block(inputs[i])
+            summed = partial(upsample, top_down, lateral.shape[2:], self.align_corners, lateral)
+            if i:
+                top_down = summed()
+                levels.insert(0, self.fpn_convs[i](top_down))
+            else:  # no other level needs the finest sum, and it is the largest
+                levels.insert(0, _recomputing(self.fpn_convs[i], summed))
+            del lateral, summed
         return self._merge(self.fpn_bottleneck, levels)
