@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from copy import deepcopy
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from mmengine.config import Config
-from mmengine.registry import MODELS, DefaultScope
+from mmengine import registry as root
+from mmengine.config import Config, ConfigDict
+from mmengine.registry import DefaultScope
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -15,8 +16,9 @@ from swin_mm import catalog, weights
 from swin_mm.errors import UserError
 from swin_mm.inference import onnx_file
 from swin_mm.inference.classes import describe_classes
-from swin_mm.inference.preprocessing import scope_of
+from swin_mm.inference.preprocessing import scope_of, type_name
 from swin_mm.openmmlab.config import load_config, task_of
+from swin_mm.registry import MODELS
 
 ModelName = str | Path | Config
 
@@ -64,18 +66,40 @@ def resolve(
 
 
 def build_model(config: Config, checkpoint: Mapping[str, Any]) -> nn.Module:
-    """The config's model on the CPU, in evaluation mode, with every weight from the checkpoint."""
+    """The config's model on the CPU, in evaluation mode, with every weight from the checkpoint.
+
+    Stock heads become our subclasses, which give the same results but keep memory small on large
+    images and can be exported.
+    """
+    scope = scope_of(config)
     with (
-        DefaultScope.overwrite_default_scope(scope_of(config)),
+        DefaultScope.overwrite_default_scope(scope),
         _SkipRandomWeights(),
         warnings.catch_warnings(action="ignore", category=UserWarning),  # mmseg's, about its losses
     ):
         try:
-            model = MODELS.build(deepcopy(config.model))
+            model = root.MODELS.build(ConfigDict(_with_our_heads(config.model.to_dict(), scope)))
         except (KeyError, TypeError, ValueError, AssertionError) as error:
             raise UserError(f"Cannot build the config's model: {error}") from error
     weights.load_weights(model, checkpoint)
     return model.eval().requires_grad_(False)
+
+
+def _with_our_heads(part: Any, scope: str) -> Any:
+    if isinstance(part, list):
+        return [_with_our_heads(item, scope) for item in part]
+    if not isinstance(part, dict):
+        return part
+    part = {key: _with_our_heads(value, scope) for key, value in part.items()}
+    name = type_name(part)
+    if MODELS.declared.get(name, "").startswith("swin_mm.heads") and part["type"] in (
+        name,
+        f"{scope}.{name}",
+    ):
+        stock = import_module(f"{scope}.registry").MODELS.get(name)
+        if stock and issubclass(MODELS.get(name), stock):  # mmseg's FPN is not mmdet's
+            part["type"] = f"swin_mm.{name}"
+    return part
 
 
 class _SkipRandomWeights(TorchFunctionMode):

@@ -8,6 +8,7 @@ import torch
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import MODELS, DefaultScope
 
+import swin_mm
 from swin_mm import weights
 
 META = {"classes": ("cat", "dog", "Vögel"), "class_ids": (3, 7, 200)}
@@ -53,12 +54,16 @@ def save_checkpoint():
 
     def save(config, path, meta=META, stamped=True):
         torch.manual_seed(0)
-        state = build(config).state_dict()
+        model = build(config)
+        state = model.state_dict()
         for key, value in state.items():
             if value.ndim > 1 and value.is_floating_point() and "fc_reg" not in key:
                 value.normal_(std=(1 / value[0].numel()) ** 0.5)
             elif key.endswith(("conv_seg.bias", "conv_logits.bias")):
                 value.zero_()
+        with torch.no_grad():  # without real statistics, Shuffle's activations explode
+            for _ in range(8 * ("Shuffle" in config.model.backbone.type)):
+                model.backbone.train()(torch.randn(2, 3, 64, 64))
         meta = {"dataset_meta": dict(meta)} if stamped else dict(meta)
         if stamped:
             weights.stamp(meta, config)
@@ -73,6 +78,16 @@ def checkpoint(small_config, save_checkpoint, tmp_path_factory):
     """checkpoint(name): a tiny model in our own format."""
     folder = tmp_path_factory.mktemp("checkpoints")
     return cache(lambda name: save_checkpoint(small_config(name), folder / f"{name}.pth"))
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, tmp_path_factory):
+    """exported(name): `checkpoint(name)` as an ONNX file."""
+    return cache(
+        lambda name: swin_mm.export(
+            checkpoint(name), tmp_path_factory.mktemp("onnx") / "model.onnx"
+        )
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,178 @@
+"""ONNX export of the prediction code itself, kept only if ONNX Runtime then agrees with torch."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine.logging import print_log
+from torch import Tensor, nn
+
+from swin_mm.errors import UserError
+from swin_mm.inference import onnx_file
+from swin_mm.inference.loading import ModelName, build_model, resolve
+from swin_mm.inference.networks import has_tensor_method
+from swin_mm.inference.preprocessing import Preprocessing, type_name
+from swin_mm.openmmlab.config import task_of
+
+OPSET = 17
+TRACED_SIZE = (160, 224)
+# Smaller and larger than the traced size on both axes; the last fills 7×7 windows exactly.
+CHECKED_SIZES = ((37, 61), (291, 125), (224, 448))
+TOLERANCE = 1e-3  # of a score, and of the largest logit
+_TIES = 0.1  # the share of detections that may differ because rounding broke a tie in NMS
+_ENOUGH = 10  # detections for a comparison to mean something
+_OUTPUTS = {
+    "semantic": ["logits"],
+    "box": ["boxes", "scores", "labels"],
+    "instance": ["boxes", "scores", "labels", "masks"],
+}
+
+
+class _Graph(nn.Module):
+    """What the file computes."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor, *detection: Tensor) -> tuple[Tensor, ...]:
+        if not detection:
+            return (self.model.logits(image),)
+        image_size, scale, min_score = detection
+        self.model.roi_head.test_cfg.score_thr = min_score
+        return tuple(
+            part for part in self.model.detect(image, image_size, scale) if part is not None
+        )
+
+
+def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None = None) -> Path:
+    """Write a model as an ONNX file for images of any size, with its classes and preprocessing."""
+    out = Path(out).expanduser()
+    if out.suffix.lower() != ".onnx" or out.is_dir():
+        raise UserError(f"--out must name a file that ends in .onnx, and {out} does not.")
+    if Path(checkpoint).suffix.lower() == ".onnx":
+        raise UserError(f"{checkpoint} is already an ONNX file. Give its checkpoint.")
+    onnx_file.require("onnx")
+    onnx_file.require("onnxruntime")
+    config, contents = resolve(checkpoint, model)
+    task, preprocessing = task_of(config), Preprocessing(config)
+    if type_name(config.model.backbone) == "SwinTransformer":  # tracing freezes the stock padding
+        config.model.backbone.type = "swin_mm.SwinTransformer"
+    graph = _Graph(build_model(config, contents)).eval()
+    if not has_tensor_method(graph.model):
+        raise UserError(
+            "Only Mask R-CNN, Cascade R-CNN and UPerNet with their usual heads can be exported, "
+            f"and this {config.model.type} is none of them. `swin-mm predict` still runs it."
+        )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=out.parent, prefix=".export-") as folder, torch.no_grad():
+            draft = Path(folder, out.name)
+            _trace(graph, _example(TRACED_SIZE, preprocessing, task), task, draft)
+            onnx_file.describe(draft, config, contents["meta"]["dataset_meta"])
+            session = onnx_file.Session(draft, "cpu")
+            cases = [(size, _example(size, preprocessing, task)) for size in CHECKED_SIZES]
+            if task != "semantic":  # no detections at all is a case of its own
+                size, example = cases[0]
+                cases.append((size, (*example[:-1], torch.tensor(1.0))))
+            for size, example in cases:
+                if fault := _compare(graph, session, example):
+                    raise UserError(
+                        f"The exported model is wrong at {size[1]}×{size[0]}, so {out} was not "
+                        f"written: {fault}. Predict with the checkpoint instead."
+                    )
+            del session
+            draft.replace(out)
+    except OSError as error:
+        raise UserError(f"Cannot write {out} ({error}). Choose another --out.") from error
+    sizes = ", ".join(f"{width}×{height}" for height, width in CHECKED_SIZES)
+    print_log(f"{out}: ONNX Runtime agrees with torch at {sizes}", logger="current")
+    return out
+
+
+def _example(size: tuple[int, int], preprocessing: Preprocessing, task: str) -> tuple[Tensor, ...]:
+    """The graph's inputs for a picture of coloured blotches, with a `min_score` of 0."""
+    coarse = np.random.default_rng(size).integers(0, 256, (size[0] // 8, size[1] // 8, 3), np.uint8)
+    image = preprocessing.normalise(
+        torch.from_numpy(cv2.resize(coarse, size[::-1])).permute(2, 0, 1)
+    )
+    if task == "semantic":
+        return (image,)
+    return image, torch.tensor(size).float(), torch.tensor(size[::-1]) / 200, torch.tensor(0.0)
+
+
+def _trace(graph: _Graph, example: tuple[Tensor, ...], task: str, path: Path) -> None:
+    axes = {name: {0: "instances"} for name in _OUTPUTS[task]}
+    if task == "semantic":
+        axes["logits"] = {2: "rows", 3: "columns"}
+    # torch.export takes minutes over these models' symbolic sizes, and the tracer seconds. Its
+    # warnings guess at what `_compare` then measures.
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            torch.onnx.export(
+                graph,
+                example,
+                path,
+                dynamo=False,
+                opset_version=OPSET,
+                input_names=["image", "image_size", "scale", "min_score"][: len(example)],
+                output_names=_OUTPUTS[task],
+                dynamic_axes=axes | {"image": {2: "height", 3: "width"}},
+            )
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise UserError(
+                f"torch cannot export this model ({reason}). Predict with the checkpoint."
+            ) from error
+
+
+def _compare(graph: _Graph, session: onnx_file.Session, example: tuple[Tensor, ...]) -> str | None:
+    """How ONNX Runtime differs from torch on the example, if it does."""
+    differ = _compare_logits if len(example) == 1 else _compare_detections
+    inputs, expected = _revealing(graph, example)
+    try:
+        found = session(*inputs)
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        return f"ONNX Runtime fails ({error})"
+    fault = differ(expected, found)
+    if fault and differ(expected, graph(inputs[0] * (1 + 1e-6), *inputs[1:])):
+        return f"{fault}, since these weights magnify rounding errors, in torch too"
+    return fault
+
+
+def _revealing(
+    graph: _Graph, example: tuple[Tensor, ...]
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Inputs and torch's outputs. A trained detector needs a low bar to see objects here."""
+    if len(example) == 1 or example[-1] >= 1:
+        return example, graph(*example)
+    for min_score in torch.tensor([0.01, 1e-4, 1e-6, 0.0]):  # 0 at once would flood NMS
+        inputs = (*example[:-1], min_score)
+        if len((outputs := graph(*inputs))[0]) >= _ENOUGH:
+            break
+    return inputs, outputs
+
+
+def _compare_logits(expected: tuple[Tensor, ...], found: Sequence[Tensor]) -> str | None:
+    if expected[0].shape != found[0].shape:
+        return f"its logits have shape {tuple(found[0].shape)}, not {tuple(expected[0].shape)}"
+    error = (expected[0] - found[0]).abs().max() / expected[0].abs().max().clamp(min=1e-12)
+    return None if error <= TOLERANCE else f"its logits are off by {error:.2g} of the largest"
+
+
+def _compare_detections(expected: tuple[Tensor, ...], found: Sequence[Tensor]) -> str | None:
+    """Order may differ among near-equal scores, so each detection is looked for among all."""
+    (boxes, scores, labels, *masks), (boxes2, scores2, labels2, *masks2) = expected, found
+    same = labels[:, None] == labels2
+    same &= (scores[:, None] - scores2).abs() <= TOLERANCE
+    same &= ((boxes[:, None] - boxes2).abs() <= 0.1).all(dim=2)
+    if masks:
+        for i, j in same.nonzero():
+            same[i, j] = (masks[0][i] - masks2[0][j]).abs().max() <= 10 * TOLERANCE
+    agreed, most = int(same.any(dim=1).sum()), max(len(scores), len(scores2))
+    return None if agreed >= (1 - _TIES) * most else f"only {agreed} of {most} detections agree"

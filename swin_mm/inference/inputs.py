@@ -1,0 +1,60 @@
+"""Files, folders and globs as one list of images."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from swin_mm.data import IMAGE_SUFFIXES
+
+Source = str | os.PathLike[str] | Image.Image | np.ndarray
+
+
+class File(NamedTuple):
+    path: Path
+    name: str  # its path inside the folder that was given, or else its own name
+    listed: bool  # found in a folder or by a glob, as against named
+
+
+def is_many(source: str | os.PathLike[str]) -> bool:
+    """Whether a path stands for a folder or a glob. An existing file's name is taken literally."""
+    path = Path(source)
+    return path.is_dir() or (not path.exists() and glob.escape(str(path)) != str(path))
+
+
+def as_iterable(inputs: Source | Iterable[Source]) -> Iterable[Source]:
+    single = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray)
+    return [inputs] if single or not isinstance(inputs, Iterable) else inputs  # type: ignore[list-item, return-value]
+
+
+def find_files(source: str | os.PathLike[str]) -> list[File]:
+    """The visible images under a folder or matching a glob, sorted; or the one file named."""
+    path = Path(source).expanduser()
+    if not is_many(path):
+        return [File(path, path.name, listed=False)]
+    if path.is_dir():
+        return [File(file, file.relative_to(path).as_posix(), True) for file in _images([path])]
+    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
+    return [File(file, file.name, True) for file in dict.fromkeys(_images(matches))]
+
+
+def nothing_in(source: str | os.PathLike[str]) -> str:
+    return f"{source} has no images ({' '.join(sorted(IMAGE_SUFFIXES))}). Check the path."
+
+
+def _images(paths: Iterable[Path], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    for path in paths:
+        if not path.is_dir():
+            if path.suffix.lower() in IMAGE_SUFFIXES:
+                yield path
+        elif (real := path.resolve()) not in above:  # a link may lead back up
+            try:
+                inside = sorted(child for child in path.iterdir() if not child.name.startswith("."))
+            except OSError:
+                yield path  # reading it fails too, and so it is named among the failures
+            else:
+                yield from _images(inside, above | {real})

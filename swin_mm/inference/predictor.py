@@ -1,0 +1,148 @@
+"""A loaded model that turns images into results."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from swin_mm.data import load_image
+from swin_mm.errors import UserError
+from swin_mm.inference import tiling
+from swin_mm.inference.inputs import Source, as_iterable, find_files, is_many, nothing_in
+from swin_mm.inference.loading import ModelName, resolve
+from swin_mm.inference.merging import detect_in_tiles
+from swin_mm.inference.networks import load_network
+from swin_mm.inference.preprocessing import Prepared, Preprocessing
+from swin_mm.inference.results import Instances, LabelMap, Masks, Result
+from swin_mm.openmmlab.config import task_of
+
+
+class _Decoded(NamedTuple):
+    path: Path | None
+    image: np.ndarray
+    prepared: Prepared | None  # tiles are prepared one at a time
+
+
+class Predictor:
+    """Predicts with a checkpoint, an ONNX file or a published model's name.
+
+    `model` is needed only for checkpoints that swin_mm did not save. With `tile`, images are not
+    resized but cut into overlapping squares of at most that side. Images are run one at a time,
+    since padding them to a common size would make each result depend on the others.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        model: ModelName | None = None,
+        *,
+        tile: int | None = None,
+        device: str | None = None,
+        amp: bool = False,
+    ) -> None:
+        if tile is not None and not (isinstance(tile, int) and tile >= tiling.MIN_TILE):
+            raise UserError(f"--tile is a side in pixels, {tiling.MIN_TILE} or more, not {tile}.")
+        self.tile = tile
+        self.config, contents = resolve(checkpoint, model)
+        self.task = task_of(self.config)
+        meta = contents["meta"]["dataset_meta"]
+        self.classes: tuple[str, ...] = tuple(meta["classes"])
+        self.class_ids: tuple[int, ...] = tuple(meta["class_ids"])
+        self.palette = (
+            meta.get("palette") if isinstance(meta.get("palette"), list | tuple) else None
+        )
+        self.preprocessing = Preprocessing(self.config)
+        self.network = load_network(self.config, contents, self.preprocessing, device, amp)
+
+    def __call__(self, inputs: Source | Iterable[Source]) -> Any:
+        """The result for one image, or a list of results for a folder, a glob or a list."""
+        many = (
+            is_many(inputs)
+            if isinstance(inputs, str | os.PathLike)
+            else as_iterable(inputs) is inputs
+        )
+        results = list(self.stream(inputs))
+        return results if many else results[0]
+
+    def stream(
+        self, inputs: Source | Iterable[Source], on_error: Callable[[UserError], None] | None = None
+    ) -> Iterator[Result]:
+        """Results one by one, in constant memory; the next file is decoded while the model runs.
+
+        An image that cannot be read raises `UserError`, or is given to `on_error` and skipped.
+        """
+        with ThreadPoolExecutor(1) as reader:
+            for decoding in _one_ahead(map(reader.submit, self._decoders(inputs))):
+                try:
+                    decoded = decoding.result()
+                except UserError as error:
+                    if on_error is None:
+                        raise
+                    on_error(error)
+                else:
+                    yield self._predict(decoded)
+
+    def _decoders(self, inputs: Source | Iterable[Source]) -> Iterator[Callable[[], _Decoded]]:
+        for source in as_iterable(inputs):
+            if isinstance(source, str | os.PathLike):
+                files = find_files(source)
+                yield from (partial(self._decode, file.path, file.path) for file in files)
+                if not files:
+                    yield partial(_fail, UserError(nothing_in(source)))
+                continue
+            try:  # copied now, because a video reader may reuse the object for its next frame
+                yield partial(self._decode, load_image(source).copy(), None)
+            except UserError as error:
+                yield partial(_fail, error)
+
+    def _decode(self, source: Source, path: Path | None) -> _Decoded:
+        image = load_image(source)
+        try:
+            return _Decoded(path, image, None if self.tile else self.preprocessing.prepare(image))
+        except UserError as error:
+            raise UserError(f"{path}: {error}" if path else str(error)) from None
+
+    def _predict(self, decoded: _Decoded) -> Result:
+        path, image, prepared = decoded
+        common: dict[str, Any] = {"path": path, "image": image, "palette": self.palette}
+        common |= {"classes": self.classes, "class_ids": self.class_ids}
+        if self.task == "semantic":
+            if prepared is None:
+                assert self.tile
+                labels = tiling.label_in_tiles(self._on_tile(self.network.logits), image, self.tile)
+            else:
+                labels = self.network.label(prepared)
+            return LabelMap(labels=labels, **common)
+        if prepared is None:
+            assert self.tile
+            found = detect_in_tiles(
+                self._on_tile(self.network.detect), image, self.tile, self.network.nms_iou
+            )
+        else:
+            found = self.network.detect(prepared)
+        masks = (
+            None if found.crops is None else Masks(found.crops, (image.shape[0], image.shape[1]))
+        )
+        return Instances(
+            boxes=found.boxes, scores=found.scores, labels=found.labels, masks=masks, **common
+        )
+
+    def _on_tile(self, run: Callable[[Prepared], Any]) -> Callable[[np.ndarray], Any]:
+        return lambda pixels: run(self.preprocessing.prepare(pixels, native=True))
+
+
+def _fail(error: UserError) -> _Decoded:
+    raise error
+
+
+def _one_ahead(futures: Iterator[Future]) -> Iterator[Future]:
+    """Each future, once the one after it has been submitted."""
+    current = next(futures, None)
+    while current is not None:
+        following = next(futures, None)
+        yield current
+        current = following

@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch.nn.functional as F
+
+from swin_mm.errors import UserError
+from swin_mm.inference import Predictor, export
+from swin_mm.registry import MODELS
+
+SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
+QUICK = [SEGMENTOR, DETECTOR, "upernet_shuffle-t", "cascade-mask-rcnn_shuffle-t"]
+SLOW = [
+    "mask-rcnn_shuffle-t",
+    "cascade-mask-rcnn_swin-t",
+    "cascade-rcnn_swin-t",
+    "cascade-rcnn_shuffle-t",
+]
+
+
+def assert_alike(found, expected):
+    if found.labels.ndim == 2:
+        assert (found.labels != expected.labels).mean() < 1e-3
+        return
+    assert found.names == expected.names != []
+    np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.05)
+    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)
+    if expected.masks is not None:
+        assert (np.array(found.masks) != np.array(expected.masks)).mean() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", QUICK + [pytest.param(name, marks=pytest.mark.slow) for name in SLOW]
+)
+def test_an_exported_file_predicts_like_its_checkpoint_at_any_size(
+    name, checkpoint, exported, photo
+):
+    in_torch, in_onnx = Predictor(checkpoint(name), device="cpu"), Predictor(exported(name))
+    assert (in_onnx.classes, in_onnx.class_ids) == (("cat", "dog", "Vögel"), (3, 7, 200))
+    for image in (photo(1, 64, 128), photo(2, 333, 50)):
+        assert_alike(in_onnx(image), in_torch(image))
+
+
+def test_the_metadata_tells_other_programs_how_to_use_the_file(exported):
+    graph = onnx.load(exported(DETECTOR))
+    onnx.checker.check_model(graph)
+    meta = {
+        entry.key: json.loads(entry.value)
+        for entry in graph.metadata_props
+        if entry.key != "swin_mm"
+    }
+    assert (meta["task"], meta["classes"], meta["class_ids"]) == (
+        "instance",
+        ["cat", "dog", "Vögel"],
+        [3, 7, 200],
+    )
+    assert meta["preprocessing"] == {
+        "steps": [{"type": "Resize", "scale": [160, 96], "keep_ratio": True}],
+        "channels": "RGB",
+        "mean": [123.675, 116.28, 103.53],
+        "std": [58.395, 57.12, 57.375],
+        "pad_to_multiple": 32,
+        "pad_to_size": [0, 0],
+        "pad_value": 0,
+    }
+    assert [path.name for path in exported(DETECTOR).parent.iterdir()] == ["model.onnx"]
+
+
+def test_a_stock_config_is_exported_right(checkpoint, small_config, as_stock, photo, tmp_path):
+    file = export(
+        checkpoint(SEGMENTOR), tmp_path / "m.onnx", model=as_stock(small_config(SEGMENTOR))
+    )
+    assert_alike(
+        Predictor(file)(photo(0, 64, 128)), Predictor(checkpoint(SEGMENTOR))(photo(0, 64, 128))
+    )
+
+
+@pytest.mark.parametrize("name", [SEGMENTOR, DETECTOR])
+def test_a_model_that_tracing_freezes_is_refused_and_the_old_file_stays(
+    name, checkpoint, tmp_path, monkeypatch
+):
+    backbone = MODELS.get("swin_mm.SwinTransformer")
+
+    def forward(self, image):  # the size becomes a constant of the graph
+        levels = (
+            F.avg_pool2d(image[:, :1], 4 << i, ceil_mode=True).repeat(1, 16 << i, 1, 1)
+            for i in range(4)
+        )
+        return tuple(level * (int(image.shape[3]) / 224) for level in levels)
+
+    monkeypatch.setattr(backbone, "forward", forward)
+    (tmp_path / "m.onnx").write_text("old")
+    with pytest.raises(UserError, match="wrong at 61×37"):
+        export(checkpoint(name), tmp_path / "m.onnx")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_mistakes_are_named(checkpoint, exported, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(exported(SEGMENTOR).read_bytes()[:5000])
+    for call, cause in (
+        (lambda: export(checkpoint(SEGMENTOR), checkpoint(SEGMENTOR)), "ends in .onnx"),
+        (lambda: export(exported(SEGMENTOR), tmp_path / "m.onnx"), "already"),
+        (lambda: Predictor(tmp_path / "cut.onnx"), "damaged"),
+        (lambda: Predictor(tmp_path / "gone.onnx"), "does not exist"),
+        (lambda: Predictor(exported(SEGMENTOR), SEGMENTOR), "Leave out --model"),
+        (lambda: Predictor(exported(SEGMENTOR), device="mps"), "cannot use 'mps'"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            call()

@@ -1,0 +1,73 @@
+from functools import partial
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swin_mm.inference.merging import detect_in_tiles
+from swin_mm.inference.results import Detections, Masks
+from swin_mm.ops.masks import MaskCrop
+
+
+def perfect(scene, masks=True, label=lambda value: 0):
+    """Finds what it can see of each object in a scene whose pixels hold object numbers."""
+    values = [int(value) for value in np.unique(scene) if value]
+    boxes, crops = [], []
+    for value in values:
+        x, y, width, height = cv2.boundingRect((scene == value).astype(np.uint8))
+        boxes.append((x, y, x + width, y + height))
+        crops.append(partial(MaskCrop, x, y, scene[y : y + height, x : x + width] == value))
+    scores, labels = 1 - np.float32(values) / 100, np.int64([label(value) for value in values])
+    return Detections(np.float32(boxes).reshape(-1, 4), scores, labels, crops if masks else None)
+
+
+def assert_recovered(scene, side, **options):
+    found, expected = (
+        detect_in_tiles(partial(perfect, **options), scene, side, 0.99),
+        perfect(scene, **options),
+    )
+    assert found.boxes.tolist() == expected.boxes.tolist()
+    assert found.labels.tolist() == expected.labels.tolist()
+    if expected.crops is not None:
+        assert np.array_equal(Masks(found.crops, scene.shape), Masks(expected.crops, scene.shape))
+
+
+@given(st.integers(0, 1000), st.integers(64, 200), st.booleans())
+def test_discs_of_any_size_come_out_whole_and_once(seed, side, masks):
+    random, scene = np.random.default_rng(seed), np.zeros((300, 420), np.uint8)
+    for value in range(1, 16):
+        centre, radius = (
+            random.integers(0, (420, 300)).tolist(),
+            int(random.integers(3, 160 // value + 10)),
+        )
+        if not scene[cv2.circle(np.zeros_like(scene), centre, radius, 1, -1) > 0].any():
+            cv2.circle(scene, centre, radius, value, -1)
+    assert_recovered(scene, side, masks=masks)
+
+
+def test_neighbours_with_like_boxes_are_told_apart_by_their_masks():
+    scene = np.zeros((250, 250), np.uint8)
+    for value, shift in ((1, 0), (2, 8)):
+        cv2.line(scene, (10 + shift, 10), (230 + shift, 230), value, 3)
+    assert_recovered(scene, 128)
+
+
+def test_pieces_of_different_classes_are_not_joined():
+    scene, labels = np.zeros((64, 224), np.uint8), iter((0, 1))
+    scene[10:50, 10:210] = 1
+    found = detect_in_tiles(partial(perfect, label=lambda _: next(labels)), scene, 128, 0.5)
+    assert sorted(found.boxes.tolist()) == [[10, 10, 128, 50], [96, 10, 210, 50]]
+
+
+def test_a_scrap_at_an_edge_is_dropped_if_the_next_tile_sees_nothing_there():
+    scene = np.zeros((64, 224), np.uint8)
+    scene[10:50, 115:128] = 1
+    views = iter((scene[:, :128], scene[:, 96:] * 0))
+    assert len(detect_in_tiles(lambda _: perfect(next(views)), scene, 128, 0.5).boxes) == 0
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_an_empty_scene(masks):
+    assert_recovered(np.zeros((200, 200), np.uint8), 64, masks=masks)
