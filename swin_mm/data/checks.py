@@ -103,12 +103,10 @@ def _obstacle(description: Description, counts: dict[str, list[int]]) -> str | N
     if description.task == "semantic" and len(present) < 2:
         return (
             f"The training masks hold {f'only {present[0]}' if present else 'no class'}, so there "
-            "is nothing to learn. Check the export, and --ignore-value or --mask-threshold if given."
+            "is nothing to learn. Check the export, and any --ignore-value or --mask-threshold."
         )
     for split in ("train", "val"):
-        if not any(counts[split]) and (split == "train" or len(description.splits["train"]) > 1):
-            if split == "val" and any("held out" in problem for problem in description.problems):
-                continue
+        if not any(counts[split]):
             return (
                 f"The {split} split has no labels. Check the export. "
                 + " ".join(problem for problem in description.problems if "left out" in problem)

@@ -1,7 +1,6 @@
 """The file that names a dataset's classes: a list, or a table with values or colours."""
 
 import csv
-import posixpath
 import re
 import unicodedata
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ _COLUMNS = {
     "g": ("g", "green"),
     "b": ("b", "blue"),
 }
+_HEADINGS = {"name", "names", "class", "classes", "classname", "classnames", "labelname"}
 _RGB = r"\(?(?P<r>\d{1,3})[\s,;]+(?P<g>\d{1,3})[\s,;]+(?P<b>\d{1,3})\)?"
 # A file is read by the first of these that fits all of its lines.
 _LINE_FORMS = (
@@ -87,6 +87,10 @@ def _rows(folder: Folder, name: str) -> list[ClassRow]:
     if suffix(name) == ".json":
         return _json_rows(folder.json(name))
     lines = [line for _, line in folder.lines(name) if line.strip(",;\t")]
+    if lines and "".join(words(lines[0])) in _HEADINGS:
+        del lines[0]
+    elif len(lines) == 1 and not re.search(r"\d", lines[0]):
+        lines = re.split("[,;]", lines[0])
     if not lines:
         return []
     try:
@@ -98,17 +102,13 @@ def _rows(folder: Folder, name: str) -> list[ClassRow]:
             rows = [_row(match.groupdict()) for x in lines if (match := re.fullmatch(form, x))]
     except (KeyError, ValueError, StopIteration, csv.Error):
         raise UserError(
-            f"{name} is not a table of classes. Write one name a line, `VALUE NAME` or `NAME:R,G,B`."
+            f"{name} is no table of classes. Write lines of `NAME`, `VALUE NAME` or `NAME:R,G,B`."
         ) from None
     if stem(name) == "objectinfo150":  # ADE20K lists synonyms; these are mmseg's choices
         firsts = (row._replace(name=row.name.split(",")[0]) for row in rows)
         return [
             r._replace(name="television receiver") if r.name == "television" else r for r in firsts
         ]
-    if posixpath.basename(name).lower().endswith((".txt", ".names")) and rows[0].id is None:
-        numbers = [number for number, _ in folder.lines(name)]
-        if rows[0].colour is None and len({b - a for a, b in zip(numbers, numbers[1:])}) > 1:
-            folder.report(f"{name} has blank lines between names; they take no class number.")
     return rows
 
 

@@ -69,7 +69,8 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
         for image, same in records.items():
             if (owner := owners.setdefault((split, image), name)) != name:
                 raise UserError(
-                    f"{owner} and {name} both label {image}. Choose with --annotations PATTERN."
+                    f"{owner} and {name} both label {image}. List the files to read, of every "
+                    "split, with --annotations A,B."
                 )
             own = [a for record in same for a in grouped.pop(_key(record["id"]), [])]
             if len(same) > 1:
@@ -168,12 +169,13 @@ def _categories(folder: Reports, name: str, content: Record) -> dict[Any, str]:
         is_placeholder = (is_roboflow_root and str(record["name"]) in parents) or (
             class_name.lower() in ("_background_", "__background__")
         )
-        if key in used or not is_placeholder:
-            if by_id.setdefault(key, class_name) != class_name:
-                raise UserError(
-                    f"{name} gives the category id {key} to both {by_id[key]} and {class_name}. "
-                    "Renumber one of them."
-                )
+        if is_placeholder and key not in used:
+            continue
+        if by_id.setdefault(key, class_name) != class_name:
+            raise UserError(
+                f"{name} gives the category id {key} to both {by_id[key]} and {class_name}. "
+                "Renumber one of them."
+            )
     if unknown := used - by_id.keys():
         raise UserError(
             f"{name} has annotations with category_id {some(sorted(map(str, unknown)))}, which its "
@@ -197,7 +199,7 @@ def _is_brush(annotation: Record) -> bool:
 
 
 def _crowd_reading(folder: Reports, contents: list[Record]) -> str | None:
-    """ "objects" or "ignore" for every crowd, or None to tell CVAT's from the rest."""
+    """A value for --crowds, or None to tell CVAT's painted masks from the rest."""
     annotations = [a for content in contents for a in content["annotations"]]
     marked = [a for a in annotations if _is_set(a.get("iscrowd"))]
     if marked and len(marked) == len(annotations):
@@ -248,23 +250,18 @@ def _box(value: Any) -> Box | None:
 def _mask(folder: Reports, image: str, value: Any) -> Mask | None:
     if not value:
         return None
-    mask: Mask | None = None
-    if isinstance(value, dict):
-        mask = as_rle(value)
-    elif isinstance(value, list):
-        is_one = not isinstance(value[0], array | list) or (
-            len(value) > 2 and all(isinstance(part, array) and len(part) == 2 for part in value)
-        )  # flat numbers or x, y pairs, without the list of parts around them
-        parts = [
-            as_polygon(part) for part in ([value] if is_one else value) if part or part is None
-        ]
-        if all(parts):
-            return [part for part in parts if part] or None
+    if isinstance(value, dict) and (rle := as_rle(value)):
+        return rle
+    parts = value if isinstance(value, list) else [None]
+    is_pairs = len(parts) > 2 and all(isinstance(p, array) and len(p) == 2 for p in parts)
+    if is_pairs or not isinstance(parts[0], array | list):  # one polygon, with no list around it
+        parts = [parts]
+    if not any(parts):
+        return None
+    polygons = [polygon for part in parts if (polygon := as_polygon(part))]
+    if len(polygons) < len(parts):
         folder.report(BAD_MASK, image)
-        return [part for part in parts if part] or None
-    if mask is None:
-        folder.report(BAD_MASK, image)
-    return mask
+    return polygons
 
 
 def is_other_task(name: str, names: list[str]) -> bool:

@@ -213,7 +213,8 @@ def _samples_of(description: Description, split: str) -> list[Sample]:
         return list({s.path: s for own in description.splits.values() for s in own}.values())
     if split not in description.splits:
         raise UserError(
-            f"{description.root} has no {split} split. Choose {', '.join(description.splits)} or all."
+            f"{description.root} has no {split} split. "
+            f"Choose {', '.join(description.splits)} or all."
         )
     return description.splits[split]
 

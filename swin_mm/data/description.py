@@ -17,7 +17,7 @@ EVERY_CLASS = -1  # the label of a region in which no class is scored
 class Instance:
     label: int
     box: Box
-    mask: Mask | None
+    mask: Mask | None  # None if the file gives none, [] if it gives a bad one
     area: float
     crowd: bool = False  # a region that is neither trained nor scored
 

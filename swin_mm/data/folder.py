@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -18,6 +19,7 @@ from swin_mm.data.options import ReadOptions
 from swin_mm.errors import UserError
 
 MAX_FILES = 2_000_000
+UNREADABLE = "Unreadable files, left out"
 _NAMES_SHOWN = 10
 _LITTER = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
 # Folders of ours that may lie inside a dataset, known by any one of these files.
@@ -41,6 +43,12 @@ def words(name: str) -> list[str]:
     """Lower-case runs of letters or digits: `JPEGImages_2` gives jpeg, images, 2."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
     return re.findall(r"\d+|[^\W\d_]+", fold(spaced))
+
+
+def shared_depth(paths: Iterable[str]) -> int:
+    """How many leading parts the paths have in common."""
+    columns = zip(*(path.split("/") for path in paths), strict=False)
+    return len(list(takewhile(lambda parts: len(set(parts)) == 1, columns)))
 
 
 def some(names: Sequence[str]) -> str:
@@ -96,8 +104,10 @@ class Folder(Reports):
 
     def selected(self, names: Iterable[str]) -> list[str]:
         """Those annotation files that --annotations lets through."""
-        pattern = fold(self.options.annotations or "").replace("\\", "/")
-        return [name for name in names if fnmatchcase(fold(name), f"*{pattern}*")]
+        if not self.options.annotations:
+            return list(names)
+        patterns = fold(self.options.annotations).replace("\\", "/").split(",")
+        return [n for n in names if any(fnmatchcase(fold(n), f"*{p.strip()}*") for p in patterns)]
 
     def text(self, name: str) -> str:
         try:
@@ -127,7 +137,7 @@ class Folder(Reports):
 
     def report_unreadable(self, error: UserError) -> None:
         message = str(error).removeprefix(f"{self.root}{os.sep}").rstrip(".")
-        self.report("Unreadable files, left out", message)
+        self.report(UNREADABLE, message)
 
     def find_images(self, written: str, beside: str) -> list[str]:
         """The images that best fit a path written in the file `beside`, perhaps on another machine.
@@ -171,11 +181,11 @@ class Folder(Reports):
     def _nearest(names: list[str], beside: str) -> list[str]:
         if len(names) == 1:
             return names
-        parts, own_words = beside.split("/"), set(words(beside))
+        own_words = set(words(beside))
 
         def nearness(name: str) -> tuple[int, int, bool]:
             folder = posixpath.dirname(name)
-            shared = len(os.path.commonprefix([parts, name.split("/")]))
+            shared = shared_depth([beside, name])
             return shared, len(own_words & set(words(folder))), "images" in words(folder)
 
         scores = [nearness(name) for name in names]

@@ -83,7 +83,10 @@ def as_rle(value: dict[str, Any]) -> Rle | None:
         full = {"size": [height, width], "counts": [0, height * width]}
         if isinstance(rle["counts"], list) and sum(rle["counts"]) != height * width:
             return None
-        return with_text(coco_mask.merge([rle, full], intersect=True))
+        whole, runs = with_text(coco_mask.merge([rle, full], intersect=True)), rle["counts"]
+        if isinstance(runs, list):
+            return whole if sum(runs) == height * width else None
+        return whole if len(whole["counts"]) <= len(runs) else None  # longer if it was cut short
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
 
@@ -119,10 +122,6 @@ def decode(rle: Rle) -> np.ndarray:
 
 def encode(pixels: np.ndarray) -> Rle:
     return with_text(coco_mask.encode(pixels))
-
-
-def encode_all(masks: np.ndarray) -> list[Rle]:
-    return list(map(encode, masks))
 
 
 def paint(layers: Sequence[tuple[int, Mask]], size: Size, ground: int) -> np.ndarray:

@@ -115,7 +115,7 @@ class Collector:
             places = self.folder.reports.get(_CLIPPED) or self.folder.reports[_EMPTY]
             raise UserError(
                 f"Most boxes reach far outside their images, as in {places[0]}. Check the export: "
-                "COCO wants [left, top, width, height] in pixels, YOLO centre and size in fractions."
+                "COCO takes [left, top, width, height] in pixels; YOLO, the centre and size."
             )
         return Description(self.folder.root, format, None, classes, class_ids, self.splits)
 
@@ -127,14 +127,14 @@ class Collector:
         if not frame.is_identity:
             box, mask, area = box and frame.box(box), mask and frame.mask(mask), None
         if isinstance(mask, dict) and tuple(mask["size"]) != frame.target:
-            mask = None
+            mask = []
             report("Masks of another size than their image, dropped", name)
         if mask:
             bounds = extent(mask)
             # Rasterising takes memory in proportion to a polygon's length.
             is_wild = max(map(abs, bounds)) > 10 * max(width, height)
             if is_wild or bounds[2] <= bounds[0] or bounds[3] <= bounds[1]:
-                mask = None
+                mask = []
                 report(BAD_MASK, name)
             elif not box or _differ(box, bounds):
                 if box:
@@ -159,7 +159,7 @@ class Collector:
         if not (area and 0 < area < math.inf):
             area = mask_area(mask, frame.target) if mask else None
         if area == 0:  # a sliver that covers no pixel
-            mask = None
+            mask = []
             report(BAD_MASK, name)
         return Instance(shape.label, box, mask, area or (x2 - x1) * (y2 - y1), shape.crowd)
 

@@ -53,7 +53,7 @@ def read_labelme(folder: Folder, files: dict[str, Record]) -> Description:
             continue
         if (owner := owners.setdefault(image, name)) != name:
             raise UserError(
-                f"{owner} and {name} both label {image}. Choose with --annotations PATTERN."
+                f"{owner} and {name} both label {image}. Choose with --annotations FOLDER."
             )
         declared = declared_size(files[name], "imageHeight", "imageWidth")
         size = declared or (info.height, info.width)

@@ -127,7 +127,7 @@ def _colour_table(table: ClassTable | None) -> dict[int, tuple[int, ClassRow]]:
 
 
 def _reads_colours(scans: dict[str, MaskScan], coloured: dict[int, tuple[int, ClassRow]]) -> bool:
-    """Whether palette indices mean nothing, as after an optimiser gives each file its own palette."""
+    """Whether palette indices mean nothing, as when each file has its own palette."""
     pairs = {pair for scan in scans.values() for pair in scan.colours.items()}
     indices, colours = {index for index, _ in pairs}, {colour for _, colour in pairs}
     plain = {code for scan in scans.values() if not scan.colours for code in scan.counts}
@@ -188,8 +188,8 @@ def _by_value(
         is_two_styles = objects == [1] and not any({1, 255} <= codes for codes in held.values())
         if is_grey_ramp or is_two_styles:
             raise UserError(
-                f"{where[255]} has value 255 and {where[objects[0]]} has {objects[0]}, so 255 may be "
-                "unlabelled (--ignore-value 255), a class of its own (--ignore-value -1) or the same "
+                f"{where[255]} has value 255 and {where[objects[0]]} has {objects[0]}, so 255 may "
+                "be unlabelled (--ignore-value 255), a class (--ignore-value -1) or the same "
                 "foreground (--mask-threshold 1). Pass one of these."
             )
     if not table:
@@ -223,7 +223,7 @@ def _unknown_code(table: ClassTable | None, code: int, name: str) -> UserError:
         remedy = "Add it there, or correct the mask."
     elif code == len(table.rows) and table.rows[0].id is None:
         remedy = (
-            f"Pass --ignore-value {code} if it marks unlabelled pixels, --ignore-value 0 if 0 does, "
+            f"Pass --ignore-value {code} if it means unlabelled, --ignore-value 0 if 0 does, "
             "or --class-names background,... if 0 is a background that the list omits."
         )
     return UserError(

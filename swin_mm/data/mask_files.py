@@ -1,4 +1,4 @@
-"""Mask files as codes: a grey value or palette index is itself, a colour is packed into one number."""
+"""Mask files as codes: a grey value, a palette index, or a colour packed into one number."""
 
 from dataclasses import dataclass
 from pathlib import Path

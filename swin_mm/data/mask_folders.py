@@ -16,13 +16,14 @@ from swin_mm.errors import UserError
 _MASK_WORDS = {
     *("mask", "masks", "label", "labels", "annotation", "annotations", "ann", "anns", "annot"),
     *("trainannot", "valannot", "testannot", "gt", "gts", "groundtruth", "truth", "target"),
-    *("targets", "seg", "segs", "segmentation", "segmentations", "trimaps", "labeled", "manual"),
+    *("targets", "seg", "segs", "segmentation", "segmentations", "trimaps", "manual"),
 }
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "photo", "photos", "frames", "input", "inputs"}
 _FILLER = {"dir", "jpeg", "class", "ground", "fine", "png", "raw", "rgb", "original", "originals"}
 # Pictures beside the masks that are neither images nor class masks.
 _OTHER = re.compile(
-    r"SegmentationObject|Visuali[sz]ation|annotations_instance|_(instanceIds|color)\.png$", re.I
+    r"SegmentationObject|Visuali[sz]ation|annotations_instance|gtFine_(instanceIds|color)\.png$",
+    re.I,
 )
 _MASK_ENDING = re.compile(
     r"[-_. ](masks?|labels?|gt|seg|segmentation|ann|annotation|lab|l|m|gtfine_label(train)?ids)$"
@@ -35,7 +36,7 @@ def find_pairs(folder: Folder) -> dict[str, list[str]]:
     names = [name for name in folder.images if not _OTHER.search(name)]
     # A word in a folder above everything, such as `road_segmentation`, says nothing.
     common = len(posixpath.commonpath(names or [""]))
-    roles = {name: _role(posixpath.dirname(name)[common:]) for name in names}
+    in_mask_folder = {name: _holds_masks(posixpath.dirname(name)[common:]) for name in names}
     stems = {(posixpath.dirname(name), _image_stem(name)) for name in names}
     endings = {
         name
@@ -47,7 +48,7 @@ def find_pairs(folder: Folder) -> dict[str, list[str]]:
     masks = {
         name
         for name in names
-        if name in endings or (roles[name] == "mask" and posixpath.dirname(name) not in homes)
+        if name in endings or (in_mask_folder[name] and posixpath.dirname(name) not in homes)
     }
     by_stem, by_words = defaultdict(list), defaultdict(list)
     for name in names:
@@ -122,7 +123,7 @@ def _one_to_one(folder: Folder, pairs: dict[str, list[str]]) -> dict[str, str]:
             raise UserError(f"{mask} could be the mask of {some(images)}. Move the others away.")
         elif (other := mask_of.setdefault(images[0], mask)) != mask:
             raise UserError(
-                f"{images[0]} has two masks, {other} and {mask}. Choose with --annotations PATTERN."
+                f"{images[0]} has two masks, {other} and {mask}. Choose with --annotations FOLDER."
             )
     homes = set(map(posixpath.dirname, mask_of))
     unpaired = (
@@ -139,16 +140,15 @@ def _image_stem(name: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _role(directory: str) -> str | None:
-    """ "mask" or "image", by the innermost folder whose name tells, and its last word that does."""
+def _holds_masks(directory: str) -> bool:
+    """Told by the innermost folder whose name speaks of images or masks."""
     for part in reversed(directory.split("/")):
-        own = words(part)
-        for word in reversed(own):
-            if word in _MASK_WORDS or (word in _IMAGE_WORDS and own[0] == "labeled"):
-                return "mask"
-            if word in _IMAGE_WORDS:
-                return "image"
-    return None
+        own = set(words(part))
+        if own & _IMAGE_WORDS and not own & {"mask", "masks", "label", "labels", "gt"}:
+            return False
+        if own & _MASK_WORDS:
+            return True
+    return False
 
 
 def _plain(name: str) -> tuple[str, ...]:

@@ -20,7 +20,8 @@ class ReadOptions:
         choices=("coco", "labelme", "yolo", "masks"),
     )
     annotations: str | None = _option(
-        "read only the annotation files or masks whose path matches this", metavar="PATTERN"
+        "read only the annotation files or masks whose path contains one of these; * is a wildcard",
+        metavar="A,B,...",
     )
     class_names: str | None = _option(
         "names for mask values or YOLO classes 0, 1, ..., in place of the names file",

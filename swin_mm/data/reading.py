@@ -11,13 +11,15 @@ from typing import Any
 
 from swin_mm.data import coco, labelme, mask_folders, yolo
 from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Instance, Sample
-from swin_mm.data.folder import Folder, some, stem, words
+from swin_mm.data.folder import UNREADABLE, Folder, some, stem, words
+from swin_mm.data.instances import MISSING, RESIZED
 from swin_mm.data.options import ReadOptions
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS, hold_out
 from swin_mm.errors import UserError
 
 TASKS = ("instance", "box", "semantic")
 _STRAY_BOXES = 0.1  # up to this share of objects may lack a mask without a flag
+_LOSSES = {MISSING, RESIZED, UNREADABLE, yolo.BAD_FILE}
 _ANNOTATION_WORDS = {"annotation", "annotations", "instances", "result", "coco", *SPLIT_WORDS}
 
 # The last folder read, kept for as long as its files stay as they are.
@@ -68,7 +70,7 @@ def _read(folder: Folder, prefer_masks: bool) -> Description:
     description = readers[wanted]()
     splits = description.splits
     for split in [split for split, samples in splits.items() if not samples]:
-        if split == "train" or any(split == "val" and "left out" in p for p in folder.problems):
+        if split == "train" or (split == "val" and folder.reports.keys() & _LOSSES):
             raise UserError(f"No {split} image can be used. {' '.join(folder.problems)}".strip())
         del splits[split]
     if "train" in splits and "val" not in splits:
@@ -77,8 +79,8 @@ def _read(folder: Folder, prefer_masks: bool) -> Description:
         folder.report(
             f"There is no validation split, so {len(splits['val']):,} of the {total:,} training "
             "images are held out, the same ones each time."
-            if total > 1
-            else "There is one image, so it serves for training and validation alike."
+            if splits["train"] is not splits["val"]
+            else "Too few images have labels to hold any out: scores are on the training images."
         )
     description.splits = {split: splits[split] for split in SPLITS if split in splits}
     description.problems = folder.problems
@@ -157,13 +159,14 @@ def _for_task(read: Description, task: str | None, box_only: str | None) -> Desc
     samples = [sample for samples in description.splits.values() for sample in samples]
     total = sum(len(sample.objects) for sample in samples)
     lacking = [s.path for s in samples for instance in s.objects if not instance.mask]
-    places = some([description.name(path) for path in [*dict.fromkeys(lacking)][:1000]][:10])
-    is_mixed = _STRAY_BOXES * total < len(lacking) < total and not box_only
+    places = some([description.name(path) for path in [*dict.fromkeys(lacking)][:10]])
+    boxed = sum(instance.mask is None for sample in samples for instance in sample.objects)
+    is_mixed = _STRAY_BOXES * total < boxed and len(lacking) < total and not box_only
     has_masks = len(lacking) < total and box_only != "boxes"
 
     if task in ("instance", "semantic") and is_mixed:
         raise UserError(
-            f"{len(lacking):,} of {total:,} objects have a box but no mask, as in {places}. "
+            f"{boxed:,} of {total:,} objects have a box but no mask, as in {places}. "
             "Pass --box-only ignore to leave them out, --box-only fill to use their boxes as "
             "masks, or --box-only boxes to train a detector on boxes alone."
         )

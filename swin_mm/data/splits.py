@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from swin_mm.data.description import Sample
-from swin_mm.data.folder import Folder, stem, words
+from swin_mm.data.folder import Folder, shared_depth, stem, words
 
 SPLITS = ("train", "val", "test")
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 2000
@@ -29,7 +29,7 @@ def name_splits(paths: Iterable[str]) -> dict[str, str]:
     name no split train, unless others do: then they get "".
     """
     parts = {path: path.split("/") for path in paths}
-    common = len(os.path.commonprefix(list(parts.values())))
+    common = shared_depth(parts)
     found = {path: _innermost(own[common:], whole=False) for path, own in parts.items()}
     if len(set(found.values())) < 2:
         found = {path: _innermost(own, whole=True) for path, own in parts.items()}
@@ -38,7 +38,7 @@ def name_splits(paths: Iterable[str]) -> dict[str, str]:
 
 
 def split_by_folder(folder: Folder, names: Iterable[str]) -> dict[str, str]:
-    """The split of each file that has one, from its folders or else from `train.txt` and the like."""
+    """The split of each file that has one, from its folders or else from lists of files."""
     names = list(names)
     by_folder = name_splits({posixpath.dirname(name) for name in names})
     splits = {name: by_folder[posixpath.dirname(name)] for name in names}
@@ -57,7 +57,8 @@ def source_name(sample: Sample) -> str:
 def hold_out(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
     """Training and validation samples, chosen by file name alone.
 
-    Copies of an image stay on one side, and every class keeps a training image.
+    Copies of an image stay on one side, and every class keeps a training image if it can.
+    With a single labelled image, both are all of the samples.
     """
     groups: dict[str, list[Sample]] = defaultdict(list)
     first_copy: dict[int, str] = {}
@@ -66,21 +67,23 @@ def hold_out(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
     ranked = [groups[name] for name in sorted(groups, key=_rank)]
     if len(ranked) < 2:  # copies of one picture, or files of one name in different folders
         ranked = [[sample] for sample in samples]
-    if len(ranked) < 2:
-        return samples, samples
-
     labels = [set().union(*(sample.labels for sample in group)) for group in ranked]
     left = Counter(label for group in labels for label in group)
     wanted = min(max(round(len(samples) * HELD_OUT_SHARE), 1), MOST_HELD_OUT)
     # Something to score comes first: a small split could otherwise hold only empty images.
-    first = next((i for i, own in enumerate(labels) if own and min(left[x] for x in own) > 1), 0)
+    first = next((i for i, own in enumerate(labels) if own and min(left[x] for x in own) > 1), None)
+    if first is None:  # every labelled image is the only example of some class
+        labelled = [group for group, own in zip(ranked, labels, strict=True) if own]
+        if len(labelled) < 2:
+            return samples, samples
+        first = ranked.index(labelled[0])
+        left.update(labels[first])
     held: set[int] = set()
     for i in dict.fromkeys([first, *range(len(ranked))]):
         fits = len(held) < wanted and len(held) + len(ranked[i]) < len(samples)
         if fits and all(left[label] > 1 for label in labels[i]):
             left.subtract(labels[i])
             held.update(map(id, ranked[i]))
-    held = held or set(map(id, ranked[0]))
     return [s for s in samples if id(s) not in held], [s for s in samples if id(s) in held]
 
 

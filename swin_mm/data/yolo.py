@@ -14,6 +14,7 @@ from swin_mm.data.splits import SPLIT_WORDS, split_by_folder
 from swin_mm.errors import UserError
 
 MAX_CLASSES = 10_000
+BAD_FILE = "Bad label files, left out with their images"
 
 
 def find_label_files(folder: Folder) -> dict[str, str]:
@@ -39,7 +40,7 @@ def read_yolo(folder: Folder, label_files: dict[str, str]) -> Description:
     source, names = _class_names(folder, config_name, config)
     splits = _configured_splits(folder, config_name, config)
     if not splits:
-        # The folders of labelled images, and their siblings in `images`, which may hold only empties.
+        # A folder below `images` counts even if no image in it has objects.
         homes = set(map(posixpath.dirname, label_files))
         images = (n for n in folder.images if posixpath.dirname(n) in homes or "images/" in fold(n))
         for image, split in split_by_folder(folder, images).items():
@@ -207,8 +208,6 @@ def _shapes(folder: Folder, name: str, has_keypoints: bool) -> list[Shape] | Non
             x, y, half_x, half_y = values[0], values[1], values[2] / 2, values[3] / 2
             shapes.append(Shape(int(label), (x - half_x, y - half_y, x + half_x, y + half_y)))
             continue
-        folder.report(
-            "Bad label files, left out with their images", f"{name} line {number} {fault}"
-        )
+        folder.report(BAD_FILE, f"{name} line {number} {fault}")
         return None
     return shapes

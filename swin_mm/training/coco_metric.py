@@ -17,6 +17,7 @@ from swin_mm.data.class_names import clean_name
 from swin_mm.data.coco import read_ground_truth
 from swin_mm.data.folder import some
 from swin_mm.errors import UserError
+from swin_mm.ops.masks import MaskCrop, encode_mask
 from swin_mm.registry import METRICS
 
 WORST_IMAGES = 6
@@ -255,8 +256,20 @@ def _region(instance: Mapping[str, Any], size: geometry.Size) -> geometry.Rle:
 
 def _encode(masks: torch.Tensor | Sequence[geometry.Rle]) -> list[geometry.Rle]:
     if isinstance(masks, torch.Tensor):
-        return geometry.encode_all(masks.detach().bool().cpu().numpy())
+        return _encode_pixels(masks.detach().bool().cpu().numpy())
     return list(map(geometry.with_text, masks))
+
+
+def _encode_pixels(masks: np.ndarray) -> list[geometry.Rle]:
+    """Encode (N, H, W) boolean masks, turning to column order only the box around each."""
+    encoded = []
+    for mask in masks:
+        rows = np.flatnonzero(mask.any(axis=1))
+        top, bottom = (rows[0], rows[-1] + 1) if len(rows) else (0, 0)
+        columns = np.flatnonzero(mask[top:bottom].any(axis=0))
+        left, right = (columns[0], columns[-1] + 1) if len(columns) else (0, 0)
+        encoded.append(encode_mask(MaskCrop(left, top, mask[top:bottom, left:right]), mask.shape))
+    return encoded
 
 
 def _save(prefix: str, images: list[_Image], ids: Sequence[Any]) -> None:

@@ -114,7 +114,7 @@ class IoUMetric(BaseMetric):
         if truth.shape != prediction.shape:
             raise UserError(
                 f"The labels of {name} have shape {truth.shape} and its prediction "
-                f"{prediction.shape}. Make the mask the size of its image, and load it after Resize."
+                f"{prediction.shape}. Give the mask its image's size, and load it after Resize."
             )
         labelled = truth != self.ignore_index
         rows, columns = truth[labelled].astype(np.int64), prediction[labelled]

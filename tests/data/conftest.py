@@ -11,6 +11,8 @@ import swin_mm  # noqa: F401
 from swin_mm.data.datasets import InstanceDataset, LoadImage, LoadLabelMap, SemanticDataset
 from swin_mm.training.metrics import CocoMetric, IoUMetric
 
+QUICK = {"serialize_data": False}  # serialising ends in a full garbage collection
+
 
 class Files:
     """Writes small datasets below `root`."""
@@ -100,7 +102,7 @@ def perfect_scores():
 
     def score(root, split="val", masks=True, **keywords):
         pipeline = [LoadImage(), LoadAnnotations(with_mask=masks), PackDetInputs()]
-        dataset = InstanceDataset(root, split, pipeline, test_mode=True, **keywords)
+        dataset = InstanceDataset(root, split, pipeline, test_mode=True, **QUICK, **keywords)
         samples = [dataset[index]["data_samples"] for index in range(len(dataset))]
         for sample in samples:
             truth = sample.gt_instances
@@ -119,7 +121,7 @@ def semantic_scores():
     """Scores of `predict(labels)`, which by default returns the labels."""
 
     def score(root, predict=lambda labels: labels, split="val", **keywords):
-        dataset = SemanticDataset(root, split, [LoadImage(), LoadLabelMap()], **keywords)
+        dataset = SemanticDataset(root, split, [LoadImage(), LoadLabelMap()], **QUICK, **keywords)
         samples = []
         for index in range(len(dataset)):
             loaded = dataset[index]

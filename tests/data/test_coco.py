@@ -89,7 +89,7 @@ def test_painted_masks_are_objects_and_real_crowds_are_not(files, perfect_scores
         [[5, 5, 9, 9, float("nan"), 9]],
         [[5, 5, 9, 9, 1e12, 9]],
         {"size": [48, 64], "counts": [3, 2]},
-        {"size": [48, 64], "counts": "zzzz"},
+        {"size": [48, 64], "counts": "32"},
     ],
 )
 def test_a_bad_mask_is_cleaned_alike_for_training_and_scoring(files, perfect_scores, bad):
@@ -197,7 +197,7 @@ def test_two_versions_of_one_split_need_a_flag(files):
     shutil.copy(files.root / "annotations/train.json", files.root / "annotations/train_old.json")
     with pytest.raises(UserError, match="--annotations"):
         read_dataset(files.root)
-    assert read_dataset(files.root, annotations="[nl].json").counts("train") == [1]
+    assert read_dataset(files.root, annotations="train.json,val").counts("train") == [1]
 
 
 @pytest.mark.parametrize(

@@ -51,5 +51,5 @@ def test_unnamed_masks_take_the_models_classes_in_order(files):
 def test_splits(files):
     files.coco(count=2)
     assert len(build(files, split="all")) == 4
-    with pytest.raises(UserError, match="no test split. Choose train, val or all"):
+    with pytest.raises(UserError, match=r"no test split\. Choose train, val or all"):
         build(files, split="test")

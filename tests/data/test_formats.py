@@ -150,7 +150,7 @@ def yolo(files, config="train: images/train\nval: images/val\nnames: [cat, dog]"
     "config",
     [
         "path: /home/me/pets\ntrain: images/train\nval: images/val\nnames: {0: cat, 1: dog}",
-        "train: C:\\pets\\images\\train\nval: ../valid/images\ntest: ../test/images\nnames: [cat, dog]",
+        "train: C:\\p\\images\\train\nval: ../valid/images\ntest: test/images\nnames: [cat, dog]",
         "train: [images/train]\nval: held.txt\nnames:\n- cat\n- dog",
         "names: [cat, dog]",
     ],

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -160,7 +163,7 @@ def label_maps(count=12):
     generator = torch.Generator().manual_seed(0)
     samples = []
     for n in range(count):
-        truth, noise = torch.randint(3, (2, 1, 20, 30), generator=generator)
+        truth, noise = torch.randint(3, (2, 1, 60, 90), generator=generator)
         guess = truth.where(torch.rand(truth.shape, generator=generator) > n / count, noise)
         truth[0, :3] = 255
         samples.append(
@@ -174,9 +177,8 @@ def test_iou_equals_mmsegs():
 
     kinds, samples = ["mIoU", "mDice", "mFscore"], label_maps()
     stock = score(Stock(iou_metrics=kinds), list("abcd"), samples)
-    assert score(metric := IoUMetric(kinds), list("abcd"), samples) == pytest.approx(
-        stock, abs=1e-4
-    )
+    metric = IoUMetric(kinds)
+    assert score(metric, list("abcd"), samples) == pytest.approx(stock, abs=1e-4)
     details = json.loads(json.dumps(metric.details, allow_nan=False))
     assert details["per_class"][3]["IoU"] is None
     truth, guess = (
@@ -207,15 +209,19 @@ def both_results(folder, rank=0, ranks=1):
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_results_of_one(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def work(rank):
-        store = f"file://{tmp_path}/store"
-        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
-        (tmp_path / f"{rank}.out").write_text(json.dumps(both_results(tmp_path, rank, 2)))
-
-    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+def test_two_processes_give_the_results_of_one(tmp_path):
+    ranks = [subprocess.Popen([sys.executable, __file__, f"{n}"], cwd=tmp_path) for n in range(2)]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
     first, second = (json.loads((tmp_path / f"{rank}.out").read_text()) for rank in range(2))
     assert first == both_results(tmp_path)
     assert [scores for scores, _ in first] == [scores for scores, _ in second]
+
+
+if __name__ == "__main__":  # one rank of the test above
+    rank, folder = int(sys.argv[1]), Path.cwd()
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    (folder / f"{rank}.out").write_text(json.dumps(both_results(folder, rank, 2)))
