@@ -22,9 +22,10 @@ from torch import nn
 import swin_mm
 from swin_mm import weights
 from swin_mm.errors import UserError
+from swin_mm.inference.devices import amp_dtype, choose_device
 from swin_mm.training import distributed
 from swin_mm.training.console import Console
-from swin_mm.training.optimizer import amp_dtype, wants_amp
+from swin_mm.training.optimizer import wants_amp
 from swin_mm.training.stopping import StopRequest
 
 _run_numbers = itertools.count()
@@ -76,9 +77,11 @@ class BaseRunner(mmengine.runner.Runner):
     # What mmengine's constructor calls, in its order.
 
     def setup_env(self, env_cfg: dict) -> None:
-        self.device = distributed.choose_device(self.cfg.get("device"))
         if self.distributed and not is_distributed():
-            distributed.join_processes(self.launcher, self.device, env_cfg.get("dist_cfg", {}))
+            distributed.join_processes(
+                self.launcher, self.cfg.get("device"), env_cfg.get("dist_cfg", {})
+            )
+        self.device = choose_device(self.cfg.get("device"))  # each process is on its own GPU by now
         if self.device.type == "cuda":
             if not self.distributed and self.device.index is not None:
                 torch.cuda.set_device(self.device)

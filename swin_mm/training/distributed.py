@@ -32,16 +32,7 @@ def find_launcher(launcher: str) -> str:
     return launcher
 
 
-def choose_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        raise UserError(f"there is no device {name!r} here; try --device cpu") from error
-    return device
-
-
-def join_processes(launcher: str, device: torch.device, settings: dict[str, Any]) -> None:
+def join_processes(launcher: str, device: str | None, settings: dict[str, Any]) -> None:
     """Start the process group: as mmengine does on GPUs, and over gloo on CPUs."""
     rank, size = _LAUNCHERS[launcher]
     if rank not in os.environ or size not in os.environ:
@@ -49,7 +40,7 @@ def join_processes(launcher: str, device: torch.device, settings: dict[str, Any]
             f"--launcher {launcher} needs {rank} and {size} to be set; start the run through "
             "tools/dist_train.sh, torchrun, srun or mpirun, or leave the flag out"
         )
-    if device.type == "cpu":
+    if device == "cpu" or not torch.cuda.is_available():
         if launcher == "slurm" and "MASTER_ADDR" not in os.environ:
             command = ["scontrol", "show", "hostname", os.environ["SLURM_NODELIST"]]
             os.environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
@@ -75,7 +66,6 @@ def parallelise(model: nn.Module, device: torch.device, config: Config) -> nn.Mo
     """Wrap `model`, which copies the first process's weights to the others."""
     options = {
         "device_ids": None if device.type == "cpu" else [device],
-        "broadcast_buffers": False,
         "find_unused_parameters": config.get("find_unused_parameters", False),
         **(config.get("model_wrapper_cfg") or {}),
     }

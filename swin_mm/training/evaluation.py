@@ -1,7 +1,8 @@
 """The validation and test loop, and the validation loss."""
 
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from numbers import Real
 from pathlib import Path
@@ -53,6 +54,7 @@ class EvaluationLoop(BaseLoop):
         runner.model.eval()
         seed_all(runner.seed)
         with (
+            self._encoding_masks(),
             closing(shielded(self.dataloader)) as batches,
             progress_bar(stage, total=len(self.dataloader), nested=stage == "val") as bar,
         ):
@@ -72,6 +74,19 @@ class EvaluationLoop(BaseLoop):
             for name, value in metrics.items()
             if isinstance(value, Real)
         }
+
+    @contextmanager
+    def _encoding_masks(self) -> Iterator[None]:
+        """Have masks predicted as RLE, unless they are drawn or something else reads them."""
+        network = self.runner.network
+        before = getattr(network, "rle_masks", False)
+        network.rle_masks = all(
+            type(metric).__name__ == "CocoMetric" for metric in self.evaluator.metrics
+        ) and not any(getattr(hook, "draw", False) for hook in self.runner.hooks)
+        try:
+            yield
+        finally:
+            network.rle_masks = before
 
     @torch.no_grad()
     def run_iter(self, index: int, batch: Any) -> None:

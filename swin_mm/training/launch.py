@@ -23,9 +23,7 @@ def training_runner(
     """A runner to call `train()` on. `resume` is True for the work directory's run, or a file."""
     config = _with_flags(config, work_dir, amp, device)
     if resume:
-        config.resume = True
-    if not isinstance(resume, bool):
-        config.load_from = str(resume)
+        config.resume, config.load_from = True, None if resume is True else str(resume)
     return Runner.from_cfg(config)
 
 

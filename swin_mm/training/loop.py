@@ -51,6 +51,7 @@ class TrainLoop(BaseLoop):
         self.max_iters = self.max_epochs * self.epoch_length
         self.iter = self.epoch = 0
         self.stop_training = False  # set by EarlyStoppingHook
+        self.owes_validation = False  # a checkpoint is written before its validation
         self.val_begin = val_begin
         self.val_interval = val_interval or (1 if self.by_epoch else 1000)
         self._intervals = calc_dynamic_intervals(self.val_interval, dynamic_intervals)
@@ -61,13 +62,11 @@ class TrainLoop(BaseLoop):
 
     def run(self) -> nn.Module:
         runner = self.runner
-        self.epoch = self.iter // self.epoch_length
         runner.call_hook("before_train")
         bar = progress_bar("train", total=self.max_iters, initial=self.iter, unit="step")
         try:
             with bar, runner.stop_request.listening():
-                # A checkpoint is written before its validation, so a resumed run repeats that.
-                if self.iter and self._validation_is_due():
+                if self.owes_validation and runner.val_loop is not None:
                     self._validate()
                 while self.iter < self.max_iters and not self.stop_training:
                     self._run_epoch(bar)
@@ -106,7 +105,7 @@ class TrainLoop(BaseLoop):
         return losses["loss"]
 
     def _save_and_validate(self) -> None:
-        record, validate = self.runner.record, self._validation_is_due()
+        record, validate = self.runner.record, self.validation_is_due()
         vote = largest(self.runner.stop_request.number or _OVERDUE * record.is_overdue())
         if vote or validate or record.is_due() or self.iter == self.max_iters or self.stop_training:
             record.save_last()
@@ -115,10 +114,10 @@ class TrainLoop(BaseLoop):
         if validate:
             self._validate()
 
-    def _validation_is_due(self) -> bool:
+    def validation_is_due(self) -> bool:
         if self.runner.val_loop is None or (self.by_epoch and self.iter % self.epoch_length):
             return False
-        done = self.epoch if self.by_epoch else self.iter
+        done = self.iter // self.epoch_length if self.by_epoch else self.iter
         milestones, intervals = self._intervals
         self.val_interval = intervals[bisect.bisect(milestones, done + 1) - 1]
         on_schedule = done >= self.val_begin and done % self.val_interval == 0

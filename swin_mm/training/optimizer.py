@@ -28,18 +28,6 @@ def wants_amp(config: Config) -> bool:
     return bool(config.get("amp")) or "AmpOptimWrapper" in str(wrapper.get("type"))
 
 
-def amp_dtype(device: torch.device, asked: str | None = None) -> torch.dtype | None:
-    """The low precision that `device` computes quickly, if any."""
-    if device.type == "cpu":
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return torch.bfloat16 if native else None
-    if device.type != "cuda":
-        return None
-    if asked != "float16" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    return torch.float16
-
-
 def build_optimizer(runner: "Runner", config: dict[str, Any]) -> OptimWrapper:
     config = deepcopy(config)
     if config.get("accumulative_counts", 1) != 1:
@@ -57,8 +45,8 @@ def build_optimizer(runner: "Runner", config: dict[str, Any]) -> OptimWrapper:
     fusable = optimizer["type"] in ("AdamW", "Adam") and runner.device.type in ("cpu", "cuda")
     if fusable and not optimizer.get("foreach"):
         optimizer.setdefault("fused", True)
-    custom_keys = (config.get("paramwise_cfg") or {}).get("custom_keys", {})
-    _refuse_unmatched_keys(runner.network, custom_keys)
+    paramwise = config.get("paramwise_cfg") or {}
+    _refuse_unmatched_keys(runner.network, paramwise.get("custom_keys", {}))
     wrapper = build_optim_wrapper(runner.network, config)
     _merge_groups(wrapper.optimizer)
     return wrapper

@@ -15,7 +15,7 @@ from swin_mm import weights
 from swin_mm.errors import UserError
 from swin_mm.training.distributed import on_main
 from swin_mm.training.evaluation import Scores, write_scores
-from swin_mm.training.workdir import copy_file, replacing, write_json
+from swin_mm.training.workdir import copy_file, replacing, write_config, write_json
 
 if TYPE_CHECKING:
     from swin_mm.training.runner import Runner
@@ -50,6 +50,7 @@ class RunRecord:
         self.runner, self.settings = runner, settings
         self.folder = Path(runner.work_dir)
         self.last, self.best = self.folder / "last.pth", self.folder / "best.pth"
+        self.unsaved = self.folder / ".unsaved"  # lets --resume restart a run that saved nothing
         self.started_from: str | None = None  # the run's first `load_from`
         self.losses: list[float] = []
         self.validations: list[dict[str, Any]] = []
@@ -91,6 +92,12 @@ class RunRecord:
         groups = self.runner.optim_wrapper.optimizer.param_groups
         return {names[parameter]: parameter for group in groups for parameter in group["params"]}
 
+    def write_start(self) -> None:
+        write_config(self.folder, self.runner.saved_config())
+        self.write_history()
+        if not self.saved_iter:
+            write_json(self.unsaved, self.started_from)
+
     def save_last(self) -> None:
         on_main(self._write_last)
         self.saved_iter, self.saved_at = self.runner.iter, time.monotonic()
@@ -100,8 +107,7 @@ class RunRecord:
         step = self.runner.iter
         entry = {"epoch": self.runner.train_dataloader.epoch_of(step), "iter": step, **scores}
         self.validations.append(entry if loss is None else entry | {"loss": loss})
-        is_best = self.best_scores is None or self._merit(scores) >= self._merit(self.best_scores)
-        self._merit(scores)  # a misspelt metric must not wait for the second validation
+        is_best = self._merit(scores) >= self._merit(self.best_scores or scores)
         if is_best:
             self.best_scores = scores
             on_main(lambda: self._write_best(scores))
@@ -142,9 +148,11 @@ class RunRecord:
             "started_from": self.started_from,
             "losses": torch.tensor(self.losses, dtype=torch.float64),
             "validations": self.validations,
+            "validation_follows": self.runner.train_loop.validation_is_due(),
         }
         optimizer = self.runner.optim_wrapper.state_dict()
         self._write(self.last, {}, optimizer=optimizer, progress=progress)
+        self.unsaved.unlink(missing_ok=True)
         self.write_history()
         if (keep := self.settings.get("max_keep_ckpts", -1)) > 1 and self.is_due():
             step, unit = self.runner.iter, "iter"
@@ -168,9 +176,8 @@ class RunRecord:
                     f"{self.what_is_kept()} Lower the learning rate"
                 )
         meta |= {"epoch": runner.epoch, "iter": runner.iter, "seed": runner.seed}
-        meta["dataset_meta"] = weights.dataset_meta(
-            {"meta": {"dataset_meta": runner.network.dataset_meta}}
-        )
+        meta["dataset_meta"] = runner.network.dataset_meta
+        meta["dataset_meta"] = weights.dataset_meta({"meta": meta})  # as plain data
         weights.stamp(meta, runner.saved_config())
         checkpoint = {"meta": meta, "state_dict": tensors, **state}
         runner.call_hook("before_save_checkpoint", checkpoint=checkpoint)

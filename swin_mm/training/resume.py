@@ -17,36 +17,40 @@ if TYPE_CHECKING:
     from swin_mm.training.runner import Runner
 
 
-def find_saved_run(runner: "Runner", resume: bool, load_from: str | None) -> dict[str, Any] | None:
-    """The checkpoint to continue from, or None for a new run that overwrites nothing."""
-    folder, last = runner.record.folder, runner.record.last
-    earlier = checkpoints_in(folder)
-    occupied = f"{folder} holds the checkpoints of an earlier run. "
+def find_start(
+    runner: "Runner", resume: bool, load_from: str | None
+) -> tuple[dict[str, Any] | None, str | None]:
+    """The checkpoint to continue, if any, and the weights that the run begins or began with.
+
+    With `resume`, `load_from` names that checkpoint, except that mmseg's --resume leaves it on the
+    weights that the run began with.
+    """
+    record, earlier = runner.record, checkpoints_in(runner.record.folder)
+    occupied = f"{record.folder} holds the checkpoints of an earlier run"
     if not resume:
         if earlier:
-            raise UserError(occupied + "Pass --resume to continue it, or choose another --work-dir")
-        return None
-    if last.exists():
-        saved = _read(last)
-        # mmseg's --resume leaves `load_from` on the weights that the run began with.
-        if load_from in (None, saved["progress"]["started_from"]):
-            return saved
-    elif not earlier and _began_but_never_saved(folder) and not _is_saved_run(load_from):
-        runner.say("The earlier run stopped before its first checkpoint: starting it again")
-        return None
+            raise UserError(f"{occupied}. Pass --resume to continue it, or change --work-dir")
+        return None, load_from
+    saved = _read(record.last) if record.last.exists() else None
+    if saved and load_from in (None, saved["progress"]["started_from"]):
+        return saved, saved["progress"]["started_from"]
+    if not earlier and record.unsaved.exists():
+        started_from = json.loads(record.unsaved.read_bytes())
+        if load_from in (None, started_from):
+            runner.say("The earlier run stopped before its first checkpoint: starting it again")
+            return None, started_from
     if load_from is None:
-        if earlier:
-            return _read(earlier[0])
         raise UserError(
-            f"there is nothing to resume in {folder}. Name the earlier run's --work-dir, or leave "
-            "out --resume to start a new run"
+            f"there is nothing to resume in {record.folder}: it has no last.pth. Name the earlier "
+            "run's --work-dir, or leave out --resume to start a new run"
+            + (f", perhaps with --weights {earlier[0]}" if earlier else "")
         )
-    if earlier and Path(load_from).resolve().parent != folder.resolve():
-        raise UserError(occupied + f"To continue from {load_from}, choose another --work-dir")
     saved = _read(load_from)
     if not earlier:
-        saved["progress"]["started_from"] = load_from
-    return saved
+        return saved, load_from
+    if Path(load_from).resolve().parent != record.folder.resolve():
+        raise UserError(f"{occupied}. To continue from {load_from}, change --work-dir")
+    return saved, saved["progress"]["started_from"]
 
 
 def restore(runner: "Runner", saved: dict[str, Any]) -> None:
@@ -69,8 +73,8 @@ def restore(runner: "Runner", saved: dict[str, Any]) -> None:
     runner.call_hook("after_load_checkpoint", checkpoint=saved)
     weights.load_weights(runner.network, saved)
     _restore_optimizer(runner, saved, source)
-    loop.iter = saved["meta"]["iter"]
-    record.started_from = progress["started_from"]
+    loop.iter, loop.epoch = saved["meta"]["iter"], saved["meta"]["iter"] // loop.epoch_length
+    loop.owes_validation = progress["validation_follows"] or loop.validation_is_due()
     record.losses, record.validations = progress["losses"].tolist(), progress["validations"]
     _replay_schedules(runner)
     record.best_scores = on_main(lambda: _restore_best(runner, source))
@@ -90,15 +94,6 @@ def _read(source: str | Path) -> dict[str, Any]:
             "config, load_from) and without --resume"
         )
     return checkpoint
-
-
-def _is_saved_run(source: str | None) -> bool:
-    return source is not None and "progress" in weights.read_checkpoint(source)
-
-
-def _began_but_never_saved(folder: Path) -> bool:
-    history = folder / "history.json"
-    return history.exists() and not json.loads(history.read_bytes())["train"]
 
 
 def _restore_optimizer(runner: "Runner", saved: dict[str, Any], source: Path) -> None:
@@ -140,7 +135,8 @@ def _restore_best(runner: "Runner", source: Path) -> Scores | None:
     if not best.exists() and theirs.exists():
         meta = weights.read_checkpoint(theirs)["meta"]
         if meta.get("seed") == runner.seed and meta["iter"] <= runner.iter:
-            copy_file(theirs, best)
+            for path in (*source.parent.glob("details.json"), theirs):
+                copy_file(path, best.with_name(path.name))
     scores = weights.read_checkpoint(best)["meta"].get("scores") if best.exists() else None
     if scores is not None:
         write_json(best.with_name("metrics.json"), scores)

@@ -22,14 +22,15 @@ from swin_mm.training.loop import TrainLoop
 from swin_mm.training.optimizer import build_optimizer
 from swin_mm.training.record import RunRecord
 from swin_mm.training.stopping import explaining_shortages
-from swin_mm.training.workdir import checkpoints_in, claimed, write_config
+from swin_mm.training.workdir import checkpoints_in, claimed
 
 
 @RUNNERS.register_module()
 class Runner(BaseRunner):
     """Runs stock configs with its own loops and saving; see docs/long-runs.md.
 
-    Further config keys: `effective_batch_size`, `amp`, `device`, `best_metric` and `val_loss`.
+    Further config keys: `effective_batch_size`, `amp`, `device`, `best_metric`, `val_loss` and
+    `report`.
     """
 
     opened_checkpoint: dict[str, Any] | None = None  # `load_from`, where it has been read already
@@ -48,7 +49,10 @@ class Runner(BaseRunner):
             raise UserError("the config has no train_cfg, so it cannot be trained")
         self.record = RunRecord(self, self._checkpoint_settings)
         with explaining_shortages(), claimed(self.record.folder):
-            self._saved_run = resume.find_saved_run(self, self._resume, self._load_from)
+            self._saved_run, self._load_from = resume.find_start(
+                self, self._resume, self._load_from
+            )
+            self.record.started_from, self._resume = self._load_from, bool(self._saved_run)
             if self._saved_run:
                 self.set_randomness(
                     self._saved_run["meta"]["seed"], deterministic=self.deterministic
@@ -58,7 +62,9 @@ class Runner(BaseRunner):
                 check_same_classes(
                     self.network.dataset_meta, self.val_dataloader.dataset, "the training data"
                 )
-            return super().train()
+            model = super().train()
+            self._write_report(self.record.folder)
+        return model
 
     def test(self) -> Scores:
         """Score `load_from` on the test data, leaving metrics.json."""
@@ -78,6 +84,7 @@ class Runner(BaseRunner):
             scores = self.test_loop.run()
             self.call_hook("after_run")
             distributed.on_main(lambda: write_scores(folder, scores, self.test_evaluator))
+            self._write_report(folder)
         self.say(f"{format_scores(scores)}  ({folder / 'metrics.json'})")
         return scores
 
@@ -93,12 +100,15 @@ class Runner(BaseRunner):
         self._has_loaded = True
         return checkpoint
 
+    def _write_report(self, folder: Path) -> None:
+        if self.cfg.get("report", True) and self.rank == 0:
+            from swin_mm.visuals.report import write_report  # loads matplotlib
+
+            self.say(f"Report: {write_report(folder, Path(self.work_dir).name)}")
+
     def _adopt_classes(self, dataset: Any) -> None:
         self.network.dataset_meta = dataset.metainfo
         check_head_classes(self.network, dataset)
-        draws = any(getattr(hook, "draw", False) for hook in self.hooks)
-        if hasattr(self.network, "rle_masks"):  # metrics want RLE; only drawing needs pixels
-            self.network.rle_masks = not draws
 
     # What mmengine's `train` calls, in its order.
 
@@ -115,6 +125,7 @@ class Runner(BaseRunner):
     @staticmethod
     def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> DataLoader:
         remedy = "Check the config's data paths and class names, or pass --data"
+        empty = UserError(f"the dataset has no usable image. {remedy}")
         if isinstance(dataloader, dict):  # `shielded` starts and stops the workers
             dataloader = dataloader | {"persistent_workers": False}
         try:
@@ -124,7 +135,9 @@ class Runner(BaseRunner):
         except ValueError as error:
             if "need at least one array" not in str(error):
                 raise
-            raise UserError(f"the dataset has no usable image. {remedy}") from error
+            raise empty from error
+        if not len(loader.dataset):
+            raise empty
         return loader
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> OptimWrapper:
@@ -167,11 +180,9 @@ class Runner(BaseRunner):
             resume.restore(self, self._saved_run)
             self._saved_run = None
         elif self._load_from:
-            self.record.started_from = self._load_from
             self.load_checkpoint(self._load_from, fine_tune=True)
         self._has_loaded = True
-        distributed.on_main(lambda: write_config(self.record.folder, self.saved_config()))
-        distributed.on_main(self.record.write_history)
+        distributed.on_main(self.record.write_start)
         self.say(self._describe_step())
         if self.distributed:
             self.model = distributed.parallelise(self.model, self.device, self.cfg)

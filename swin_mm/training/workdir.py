@@ -14,6 +14,8 @@ from filelock import FileLock, Timeout
 from swin_mm.errors import UserError
 from swin_mm.training.distributed import on_main
 
+_CONFIG_HEADER = "# Written by swin_mm whenever this run starts or resumes.\n"
+
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
@@ -70,13 +72,15 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
-    """Write config.py. mmengine's own dump spends most of a second in yapf."""
-    lines = []
+    """Write config.py, unless the user has one there. mmengine's own dump is slow, in yapf."""
+    path, lines = folder / "config.py", [_CONFIG_HEADER]
+    if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):
+        path = folder / "config_as_run.py"
     for key, value in sorted(config.items()):
         text = pformat(value, width=97 - len(key), sort_dicts=False, compact=True)
         text = text.replace("\n", "\n" + " " * (len(key) + 3))
         lines.append(f"{key} = {value!r}\n" if isinstance(value, str) else f"{key} = {text}\n")
-    write_text(folder / "config.py", "".join(lines))
+    write_text(path, "".join(lines))
 
 
 def copy_file(source: Path, path: Path) -> None:

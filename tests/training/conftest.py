@@ -7,16 +7,27 @@ import sys
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from mmengine.hooks import Hook
 from PIL import Image
 
 from swin_mm.training.launch import training_runner
 
 CLASSES = ("red", "green", "blue")
 TOOLS = Path(__file__).parents[2] / "tools"
+
+
+@pytest.fixture(scope="session")
+def one_thread():
+    """OpenMP's threads do not survive a fork, and their number changes the rounding."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +63,7 @@ def boxes_data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run_config(tiny_config, boxes_data):
+def run_config(tiny_config, boxes_data, one_thread):
     """A published config, shrunk, on `boxes_data` with random augmentation and two images a step.
 
     Detectors run two epochs of three steps, and segmentors six iterations.
@@ -95,7 +106,8 @@ def run_config(tiny_config, boxes_data):
         for loader in (config.train_dataloader, config.val_dataloader, config.test_dataloader):
             loader.num_workers = 0
         config.optim_wrapper.optimizer.lr = 1e-3
-        config.merge_from_dict(dict(effective_batch_size=2, randomness=dict(seed=7)))
+        config.env_cfg.dist_cfg.timeout = 200
+        config.merge_from_dict(dict(effective_batch_size=2, report=False, randomness=dict(seed=7)))
         return config
 
     def make(name="upernet_swin-t", options=None):
@@ -159,7 +171,7 @@ def run_tool():
 
 
 @pytest.fixture(scope="session")
-def fork():
+def fork(one_thread):
     """Start `function` in a copy of this process, which leads a process group as a job does."""
 
     def start(function, *arguments):
@@ -171,10 +183,7 @@ def fork():
         process.start()
         return process
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    yield start
-    torch.set_num_threads(threads)
+    return start
 
 
 @pytest.fixture(scope="session")
@@ -195,14 +204,41 @@ def in_two_processes(fork, free_port):
         port = free_port()
 
         def main(rank):
-            os.environ.update(zip(variables, (str(rank), "2"), strict=True))
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
-            function()
+            ours = dict(zip(variables, (str(rank), "2"), strict=True))
+            ours |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+            try:
+                with mock.patch.dict(os.environ, ours):
+                    function()
+            finally:
+                if torch.distributed.is_initialized():
+                    torch.distributed.destroy_process_group()
 
-        processes = [fork(main, rank) for rank in range(2)]
-        for process in processes:
-            process.join(200)
-            process.kill()
-        return [process.exitcode for process in processes]
+        second, code = fork(main, 1), 0
+        try:
+            main(0)  # here, because the COCO scorer's threads do not survive a fork either
+        except SystemExit as stop:
+            code = stop.code
+        finally:
+            second.join(60)
+            second.kill()
+        return [code, second.exitcode]
 
     return run
+
+
+class Tripwire(Hook):
+    """Calls `action(runner)` at one of the hook points, when the run is at `iteration`."""
+
+    def __init__(self, point, iteration, action):
+        setattr(
+            self, point, lambda runner, **_: action(runner) if runner.iter == iteration else None
+        )
+
+
+@pytest.fixture(scope="session")
+def tripwire():
+    def arm(runner, point, iteration, action):
+        runner.register_hook(Tripwire(point, iteration, action))
+        return runner
+
+    return arm
