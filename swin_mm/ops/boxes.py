@@ -18,7 +18,8 @@ def apply_deltas(
     boxes: Tensor, deltas: Tensor, means: Sequence[float], stds: Sequence[float]
 ) -> Tensor:
     """Move and resize (N, 4) boxes by R-CNN's (N, 4) normalised offsets."""
-    deltas = deltas * deltas.new_tensor(stds) + deltas.new_tensor(means)
+    spread = torch.tensor([stds, means], dtype=deltas.dtype).to(deltas.device, non_blocking=True)
+    deltas = deltas * spread[0] + spread[1]
     sides = boxes[:, 2:] - boxes[:, :2]
     centres = (boxes[:, :2] + boxes[:, 2:]) * 0.5 + sides * deltas[:, :2]
     half = sides * deltas[:, 2:].clamp(-_MAX_GROWTH, _MAX_GROWTH).exp() * 0.5

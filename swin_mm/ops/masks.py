@@ -55,14 +55,18 @@ def paste_masks(
 def expand_masks(
     crops: Sequence[MaskCrop],
     size: Sequence[int],
-    dtype: torch.dtype = torch.bool,
+    dtype: type = bool,
     device: torch.device | None = None,
 ) -> Tensor:
     """The crops as (N, H, W) masks of the whole image."""
-    masks = torch.zeros(len(crops), *size, dtype=dtype, device=device)
+    shape = len(crops), *size
+    if device is None or device.type == "cpu":
+        masks = torch.from_numpy(np.zeros(shape, dtype))  # numpy's zeros are free until touched
+    else:
+        masks = torch.from_numpy(np.zeros((), dtype)).to(device).repeat(shape)
     for mask, (left, top, pixels) in zip(masks, crops, strict=True):
-        height, width = pixels.shape
-        mask[top : top + height, left : left + width] = torch.from_numpy(pixels)
+        window = mask[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+        window.copy_(torch.from_numpy(pixels), non_blocking=True)
     return masks
 
 

@@ -5,6 +5,7 @@ axis. On a CPU we gather whole channels-last pixels by those weights; elsewhere 
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from swin_mm.ops import dispatch, host
 from swin_mm.ops.boxes import widened
 
+_CACHED_VALUES = 1 << 21  # pooled at a time, in memory that the allocator hands out again
 _TIE = 2e-4  # a mask's bin this near one half may round to either side
 
 
@@ -96,18 +98,19 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rois: Tensor, levels: Tensor, options: tuple, *maps: Tensor) -> Tensor:
         scales, size, ratio = options
-        ctx.shapes, ctx.taps = [x.shape for x in maps], {}
+        ctx.shapes, ctx.taps = [x.shape for x in maps], [[] for _ in maps]
         shape = (len(rois), *size, maps[0].shape[1])
         out = (
             host.empty(shape, maps[0]) if dispatch.plain_cpu(maps[0]) else maps[0].new_empty(shape)
         )
         for level in levels.unique().tolist():
-            chosen = (levels == level).nonzero()[:, 0]
-            scaled = rois[chosen] * rois.new_tensor([1, *[scales[level]] * 4])
-            taps = _taps(scaled, maps[level].shape, size, ratio)
-            pooled = _weighted_sums(_pixels(maps[level]), *taps)
-            out.index_copy_(0, chosen, pooled.view(-1, *shape[1:]))
-            ctx.taps[level] = chosen, *taps
+            table, scaled = _pixels(maps[level]), rois * rois.new_tensor([1, *[scales[level]] * 4])
+            for chosen in (
+                (levels == level).nonzero()[:, 0].split(_CACHED_VALUES // prod(shape[1:]) + 1)
+            ):
+                taps = _taps(scaled[chosen], maps[level].shape, size, ratio)
+                out.index_copy_(0, chosen, _weighted_sums(table, *taps).view(-1, *shape[1:]))
+                ctx.taps[level].append((chosen, *taps))
         return out.permute(0, 3, 1, 2)
 
     @staticmethod
@@ -115,9 +118,9 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         table, area = _pixels(grad), grad.shape[2] * grad.shape[3]
         grads = []
-        for level, (batch, channels, height, width) in enumerate(ctx.shapes):
-            if level in ctx.taps:
-                chosen, counts, pixel, weight = ctx.taps[level]
+        for (batch, channels, height, width), taps in zip(ctx.shapes, ctx.taps, strict=True):
+            if taps:
+                chosen, counts, pixel, weight = map(torch.cat, zip(*taps, strict=True))
                 bins = (chosen[:, None] * area + torch.arange(area)).flatten()
                 order = pixel.int().argsort(stable=True)
                 uses = pixel.bincount(minlength=batch * height * width)
@@ -146,7 +149,11 @@ def roi_align(
         # A diverged model's boxes are not finite. They pool nothing.
         rois = torch.where(rois.isfinite().all(dim=1, keepdim=True), rois, 0)
         return _Gather.apply(rois, levels, (scales, size, sampling_ratio), *maps)
-    chosen = [(levels == level).nonzero()[:, 0] for level in range(len(maps))]
+    if dispatch.exporting():
+        chosen = [(levels == level).nonzero()[:, 0] for level in range(len(maps))]
+    else:  # the same, waiting for the device once
+        counts = (levels == torch.arange(len(maps), device=levels.device)[:, None]).sum(dim=1)
+        chosen = levels.argsort().split(counts.tolist())
     pooled = [
         torchvision.ops.roi_align(widened(x), rois[rows], size, scale, sampling_ratio, aligned=True)
         for x, rows, scale in zip(maps, chosen, scales, strict=True)
@@ -164,9 +171,16 @@ def _matrix(sides: Tensor, bins: int, size: int) -> tuple[slice, Tensor]:
     return slice(low, high), dense[..., : high - low]
 
 
-def _sampled(mask: Tensor, boxes: Tensor, size: Sequence[int]) -> Tensor:
-    image = mask.to(boxes.device).to(boxes.dtype)[None, None]
-    return torchvision.ops.roi_align(image, [boxes], size, sampling_ratio=0, aligned=True)[:, 0]
+def _sampled(masks: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int]) -> Tensor:
+    """`crop_masks` by torchvision, which needs whole masks as floats: so a few at a time."""
+    out = boxes.new_empty(len(boxes), 1, *size)
+    for group in owners.unique().split(2 if boxes.is_cpu else 32):
+        chosen = torch.isin(owners, group).nonzero()[:, 0]
+        parts = masks[group][:, None], torch.searchsorted(group, owners[chosen])[:, None], chosen
+        images, image, chosen = (part.to(boxes.device, non_blocking=True) for part in parts)
+        rois = torch.cat([image, boxes[chosen]], dim=1)
+        out[chosen] = torchvision.ops.roi_align(images.to(boxes.dtype), rois, size, aligned=True)
+    return out[:, 0]
 
 
 @torch.no_grad()
@@ -176,16 +190,14 @@ def crop_masks(masks: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int]
 
     Values fall on the same side of one half as torchvision's, so binary targets are identical.
     """
-    out, owners = boxes.new_empty(len(boxes), *size), owners.cpu()
+    if not boxes.is_cpu:
+        return _sampled(masks, boxes, owners.cpu(), size)
+    out = boxes.new_empty(len(boxes), *size)
     for owner in owners.unique().tolist():
-        chosen = (owners == owner).nonzero()[:, 0].to(boxes.device)
-        mask = masks[owner]
-        if boxes.is_cpu:
-            rows, down = _matrix(boxes[chosen, 1::2], size[0], mask.shape[0])
-            columns, across = _matrix(boxes[chosen, ::2], size[1], mask.shape[1])
-            values = down.contiguous() @ mask[rows, columns].to(boxes.dtype) @ across.mT
-            out[chosen] = values
-            chosen = chosen[((values - 0.5).abs() < _TIE).flatten(1).any(dim=1)]
-        if len(chosen):
-            out[chosen] = _sampled(mask, boxes[chosen], size)
+        chosen, mask = owners == owner, masks[owner]
+        rows, down = _matrix(boxes[chosen, 1::2], size[0], mask.shape[0])
+        columns, across = _matrix(boxes[chosen, ::2], size[1], mask.shape[1])
+        out[chosen] = down.contiguous() @ mask[rows, columns].to(boxes.dtype) @ across.mT
+    tied = ((out - 0.5).abs() < _TIE).flatten(1).any(dim=1)
+    out[tied] = _sampled(masks, boxes[tied], owners[tied], size)
     return out

@@ -33,7 +33,7 @@ def test_pastes_as_mmdet_does(threshold, monkeypatch):
     with torch.autocast("cpu"):
         crops = paste_masks(probabilities, boxes, SIZE, threshold)
     if threshold < 0:
-        assert (expand_masks(crops, SIZE, torch.uint8) - (expected * 255 - 0.5)).abs().max() < 0.51
+        assert (expand_masks(crops, SIZE, np.uint8) - (expected * 255 - 0.5)).abs().max() < 0.51
     else:
         clear = (expected - threshold).abs() > 1e-5
         assert torch.equal(expand_masks(crops, SIZE)[clear], (expected >= threshold)[clear])

@@ -26,7 +26,7 @@ def decode(coder: DeltaXYWHBBoxCoder, priors: Tensor, deltas: Tensor, image_size
 def suppress(
     boxes: Tensor, scores: Tensor, groups: Tensor, nms: Mapping[str, Any], limit: int
 ) -> tuple[Tensor, Tensor]:
-    """NMS within each group: the best survivors' indices and scores, `limit` of them if positive."""
+    """NMS within each group: indices and scores, best first; at most `limit`, if positive."""
     agnostic = nms.get("class_agnostic", False)
     if torch.jit.is_tracing():
         known = {"type", "iou_threshold", "class_agnostic", "split_thr"}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from mmdet.models import detectors
 from mmdet.structures import DetDataSample, SampleList
@@ -81,7 +82,7 @@ class FastDetector(detectors.TwoStageDetector):
             if self.rle_masks:
                 found["masks"] = [encode_mask(crop, size) for crop in crops]
             else:
-                dtype = torch.bool if threshold >= 0 else torch.uint8
+                dtype = bool if threshold >= 0 else np.uint8
                 found["masks"] = expand_masks(crops, size, dtype, boxes.device)
         return InstanceData(**found)
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mmcv.cnn import ConvTranspose2d
+from mmcv.cnn import Conv2d, ConvTranspose2d
 from mmdet.models.losses import CrossEntropyLoss
 from mmdet.models.roi_heads import mask_heads
 from mmdet.models.task_modules import SamplingResult
 from mmdet.structures.mask import BitmapMasks
 from mmengine.structures import InstanceData
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from swin_mm.ops import dispatch
 from swin_mm.ops.boxes import clip, widened
-from swin_mm.ops.conv import Conv2d, accelerate
+from swin_mm.ops.conv import accelerate
 from swin_mm.ops.roi_align import crop_masks
 from swin_mm.registry import MODELS
 
@@ -25,11 +25,21 @@ _CACHED_ROIS = 8  # whose upsampled features stay in a CPU's cache
 
 @MODELS.register_module()
 class FCNMaskHead(mask_heads.FCNMaskHead):
-    """mmdet's mask head, which can also compute just the one class that each RoI needs."""
+    """mmdet's mask head, which can also compute just the one class that each RoI needs.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    `logit_std` draws the last layer's weights from N(0, logit_std²). mmdet's draw grows as the
+    classes get fewer, which starts a small dataset with huge logits.
+    """
+
+    def __init__(self, *args: Any, logit_std: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        accelerate(self)
+        self.logit_std = logit_std
+        accelerate(self.convs)
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        if self.logit_std is not None:
+            nn.init.normal_(self.conv_logits.weight, std=self.logit_std)
 
     @property
     def scores_one_class(self) -> bool:

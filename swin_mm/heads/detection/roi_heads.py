@@ -63,7 +63,7 @@ class FastRoIHead(nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        accelerate(self)
+        accelerate(self.bbox_head)
 
     def _stages(self, branch: str) -> list[tuple[Any, Any]]:
         """The extractor and the head of each stage of the 'bbox' or 'mask' branch."""

@@ -23,7 +23,7 @@ class Pyramid(nn.Module):
         self.stages = nn.ModuleList(map(nn.Conv2d, inputs, widths, strides, strides))
 
     def forward(self, x):
-        maps = []
+        maps, x = [], x.contiguous(memory_format=torch.channels_last)
         for stage in self.stages:
             x = stage(x).tanh()
             maps.append(x)

@@ -2,15 +2,18 @@
 
 import copy
 import io
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from mmdet.structures.mask import PolygonMasks, encode_mask_results
 from mmengine.structures import InstanceData
+from torch.utils.flop_counter import FlopCounterMode
 
 from swin_mm.errors import UserError
 from swin_mm.heads.detection import roi_heads
+from swin_mm.heads.detection.mask_head import FCNMaskHead
 
 MASK, CASCADE, BOXES = "mask-rcnn_swin-t", "cascade-mask-rcnn_swin-t", "cascade-rcnn_swin-t"
 GROUP_NORM = dict(type="GN", num_groups=4)
@@ -158,6 +161,32 @@ def test_every_parameter_gets_a_gradient_without_objects(models, batch, case):
     data = batch((64, 90, 0), (70, 64, 0))
     assert_same_step(ours, stock, *data)
     assert all(parameter.grad is not None for parameter in ours.parameters())
+
+
+def test_the_savings_apply_to_the_published_heads(models, batch):
+    """Equal results would hide a fall back to mmdet's code."""
+    flops = []
+    for model in models("mask"):
+        model.requires_grad_(False).rpn_head.requires_grad_()
+        model.roi_head.mask_head.conv_logits.register_forward_hook(
+            all_classes := Mock(return_value=None)
+        )
+        loss, _ = model.parse_losses(model.loss(*batch((256, 256, 2))))
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        flops.append(counter.get_total_flops())
+        assert all_classes.called != hasattr(model, "detect")  # ours computes only one
+    assert flops[0] < 0.1 * flops[1]
+
+
+def test_logit_std_sets_the_initial_mask_weights():
+    torch.manual_seed(0)
+    for logit_std, expected in [(0.01, 0.01), (None, 1.0)]:  # mmdet's is sqrt(2 / classes)
+        head = FCNMaskHead(
+            0, loss_mask=dict(type="mmdet.L1Loss"), num_classes=2, logit_std=logit_std
+        )
+        head.init_weights()
+        assert head.conv_logits.weight.std().item() == pytest.approx(expected, rel=0.15)
 
 
 def test_trains_on_polygons(models, batch):
