@@ -81,7 +81,8 @@ class BaseRunner(mmengine.runner.Runner):
             distributed.join_processes(
                 self.launcher, self.cfg.get("device"), env_cfg.get("dist_cfg", {})
             )
-        self.device = choose_device(self.cfg.get("device"))  # each process is on its own GPU by now
+        # Only now, when each process is on its own GPU, may one be touched.
+        self.device = choose_device(self.cfg.get("device"))
         if self.device.type == "cuda":
             if not self.distributed and self.device.index is not None:
                 torch.cuda.set_device(self.device)

@@ -92,7 +92,7 @@ class StepLoader:
         config = deepcopy(config) | {"batch_size": self.batch_size}
         if "InfiniteSampler" in str(config["sampler"]["type"]):
             config["sampler"]["type"] = "DefaultSampler"
-        self._stock: Any = runner.build_dataloader(config, seed=self.seed)
+        self._stock = runner.build_dataloader(config, seed=self.seed)
         self.dataset = self._stock.dataset
         sampler = self._stock.batch_sampler.sampler
         if not hasattr(sampler, "total_size"):

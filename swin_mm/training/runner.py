@@ -7,7 +7,6 @@ import mmengine.runner
 import torch
 from mmengine.optim import OptimWrapper
 from torch import nn
-from torch.utils.data import DataLoader
 
 from swin_mm import weights
 from swin_mm.errors import UserError
@@ -33,6 +32,8 @@ class Runner(BaseRunner):
     `report`.
     """
 
+    model: Any
+    _resume: bool
     opened_checkpoint: dict[str, Any] | None = None  # `load_from`, where it has been read already
     _saved_run: dict[str, Any] | None = None
 
@@ -123,7 +124,7 @@ class Runner(BaseRunner):
         return TrainLoop(self, self._train_dataloader, **settings)
 
     @staticmethod
-    def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> DataLoader:
+    def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> Any:
         remedy = "Check the config's data paths and class names, or pass --data"
         empty = UserError(f"the dataset has no usable image. {remedy}")
         if isinstance(dataloader, dict):  # `shielded` starts and stops the workers

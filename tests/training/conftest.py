@@ -7,7 +7,6 @@ import sys
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -106,7 +105,6 @@ def run_config(tiny_config, boxes_data, one_thread):
         for loader in (config.train_dataloader, config.val_dataloader, config.test_dataloader):
             loader.num_workers = 0
         config.optim_wrapper.optimizer.lr = 1e-3
-        config.env_cfg.dist_cfg.timeout = 200
         config.merge_from_dict(dict(effective_batch_size=2, report=False, randomness=dict(seed=7)))
         return config
 
@@ -172,7 +170,10 @@ def run_tool():
 
 @pytest.fixture(scope="session")
 def fork(one_thread):
-    """Start `function` in a copy of this process, which leads a process group as a job does."""
+    """Start `function` in a copy of this process, which leads a process group as a job does.
+
+    The copy cannot use `swin_mm.CocoMetric`, whose threads may have been started here.
+    """
 
     def start(function, *arguments):
         def main():
@@ -204,24 +205,15 @@ def in_two_processes(fork, free_port):
         port = free_port()
 
         def main(rank):
-            ours = dict(zip(variables, (str(rank), "2"), strict=True))
-            ours |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
-            try:
-                with mock.patch.dict(os.environ, ours):
-                    function()
-            finally:
-                if torch.distributed.is_initialized():
-                    torch.distributed.destroy_process_group()
+            os.environ.update(zip(variables, (str(rank), "2"), strict=True))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+            function()
 
-        second, code = fork(main, 1), 0
-        try:
-            main(0)  # here, because the COCO scorer's threads do not survive a fork either
-        except SystemExit as stop:
-            code = stop.code
-        finally:
-            second.join(60)
-            second.kill()
-        return [code, second.exitcode]
+        processes = [fork(main, rank) for rank in range(2)]
+        for process in processes:
+            process.join(200)
+            process.kill()
+        return [process.exitcode for process in processes]
 
     return run
 

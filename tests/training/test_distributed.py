@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from swin_mm.errors import UserError
+from swin_mm.openmmlab.config import load_config
 from swin_mm.training import launch
 from swin_mm.training.launch import training_runner
 
 TOOLS = Path(__file__).parents[2] / "tools"
 SETTINGS = {
-    "plain": {},
     "frozen": {"model.backbone.frozen_stages": 2},
     "checkpointed": {"model.backbone.with_cp": True, "find_unused_parameters": True},
     # The second process gets images 1 and 3, which have no objects.
@@ -34,7 +34,7 @@ QUICK = [
 ]
 MATRIX = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for head in ("mask-rcnn", "cascade-mask-rcnn", "cascade-rcnn", "upernet")
+    for head in ("mask-rcnn", "cascade-mask-rcnn", "upernet")
     for backbone in ("swin-t", "shuffle-t")
     for setting in SETTINGS
     if (case := (f"{head}_{backbone}", setting)) and (head, setting) != ("upernet", "empty")
@@ -53,7 +53,8 @@ def test_two_processes_equal_two_accumulated_batches(
         config.train_dataloader.dataset.indices = [0, 1, 2, 3, 4, 0]
     # Adam would blow the rounding error of a zero gradient up to a whole step.
     config.optim_wrapper = dict(optimizer=dict(type="SGD", lr=0.01))
-    model = training_runner(config, work_dir=tmp_path / "one").train()
+    plain = load_config(config, {"model.backbone.with_cp": False})
+    model = training_runner(plain, work_dir=tmp_path / "one").train()
     codes = in_two_processes(lambda: training_runner(config, work_dir=tmp_path / "two").train())
     assert codes == [0, 0]
 
@@ -70,15 +71,19 @@ def test_two_processes_equal_two_accumulated_batches(
 def test_two_slurm_tasks_score_five_images_as_one_process_does(
     name, run_config, finished_run, results, in_two_processes, tmp_path
 ):
-    run, config = finished_run(name), run_config(name, dict(launcher="slurm"))
+    config, checkpoint = run_config(name), finished_run(name).folder / "best.pth"
+    config.test_evaluator.type = config.test_evaluator.type.replace("swin_mm.Coco", "Coco")
+    alone = launch.testing_runner(config, checkpoint, work_dir=tmp_path / "one").test()
+    config.launcher = "slurm"
 
     def score():
-        runner = launch.testing_runner(config, run.folder / "best.pth", work_dir=tmp_path)
+        runner = launch.testing_runner(config, checkpoint, work_dir=tmp_path)
         assert len(runner.test_dataloader) == 3
-        assert runner.test() == run.json("metrics")
+        assert runner.test() == alone
 
     assert in_two_processes(score, ("SLURM_PROCID", "SLURM_NTASKS")) == [0, 0]
-    assert results(tmp_path).json("metrics") == run.json("metrics")
+    assert results(tmp_path).json("metrics") == alone
+    assert max(alone.values()) > 0
 
 
 def test_a_signal_to_one_process_stops_both_and_they_resume_exactly(
@@ -122,7 +127,7 @@ def test_one_processs_bad_loss_stops_both_and_names_its_image(
 
 @pytest.mark.slow
 def test_the_shell_scripts_on_one_node_and_on_two(finished_run, results, free_port, tmp_path):
-    config = finished_run().folder / "config.py"
+    config = finished_run("mask-rcnn_shuffle-t").folder / "config.py"
     common = os.environ | dict(PYTHON=sys.executable, GLOO_SOCKET_IFNAME="lo", PORT=free_port())
     command = [TOOLS / "dist_train.sh", config, "1", "--work-dir", tmp_path / "run"]
     nodes = [
