@@ -73,7 +73,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """The attended tokens, and each softmax's log denominator (windows, heads, slots)."""
     results = _empty_results(qkv, pad, bias, index)
-    _kernels(qkv.device).forward(qkv, pad, bias, index, groups, scale, penalty, *results)
+    _kernels(qkv.device).forward((qkv, pad, bias, index, groups, scale, penalty), *results)
     return results
 
 
@@ -92,7 +92,7 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `qkv`, `pad` and `bias`."""
     inputs = qkv, pad, bias, index, groups, scale, penalty
-    return _kernels(qkv.device).backward(grad, *inputs, out, log_sums)
+    return _kernels(qkv.device).backward(inputs, out, log_sums, grad)
 
 
 def _empty_gradients(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:

@@ -22,6 +22,9 @@ INTERPRETED = tl.constexpr(
 _PROGRAMS_PER_PROCESSOR = 4
 _SIZES = ["tokens", "windows", "masked"]
 
+# The operator's arguments: qkv, pad, bias, index, groups, scale and penalty.
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, float]
+
 
 @triton.jit
 def _dot(a, b, PRECISION: tl.constexpr):
@@ -207,68 +210,43 @@ def _settings(qkv: Tensor, bias: Tensor) -> dict[str, Any]:
     )
 
 
-def _grid(bias: Tensor, index: Tensor, tiles: int) -> tuple[int, int, int]:
+def _grid(inputs: Inputs, tiles: int) -> tuple[int, int, int]:
+    _, _, bias, index, *_ = inputs
     workers = max(1, _programs(bias.device) // (len(bias) * tiles))
     return len(bias), tiles, min(workers, len(index))
 
 
-def _launch(
-    kernel: Any,
-    grid: tuple[int, int, int],
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor],
-    groups: Tensor | None,
-    *rest: Tensor,
-    **named: Any,
-) -> None:
-    qkv, _, _, index = inputs
+def _launch(kernel: Any, grid: tuple, inputs: Inputs, *rest: Tensor, **settings: Any) -> None:
+    qkv, pad, bias, index, groups, scale, penalty = inputs
     if not len(qkv):
         return
     # Whether Shuffle has a mask depends on the size, so None must not select another kernel.
     masked = int(groups is not None)
     groups = index.view(torch.uint8) if groups is None else groups
-    tensors = (tensor.contiguous() for tensor in (*inputs, groups, *rest))
+    tensors = (tensor.contiguous() for tensor in (qkv, pad, bias, index, groups, *rest))
     with torch.cuda.device_of(qkv):
-        kernel[grid](*tensors, len(qkv), len(index), masked, **named)
+        kernel[grid](*tensors, len(qkv), len(index), masked, scale, penalty, **settings)
 
 
-def forward(
-    qkv: Tensor,
-    pad: Tensor,
-    bias: Tensor,
-    index: Tensor,
-    groups: Tensor | None,
-    scale: float,
-    penalty: float,
-    out: Tensor,
-    log_sums: Tensor,
-) -> None:
+def forward(inputs: Inputs, out: Tensor, log_sums: Tensor) -> None:
     """Fill `out` and `log_sums`."""
+    qkv, _, bias, *_ = inputs
     settings = _settings(qkv, bias)
-    grid, inputs = _grid(bias, index, settings["TILES"]), (qkv, pad, bias, index)
-    _launch(_forward, grid, inputs, groups, out, log_sums, scale=scale, penalty=penalty, **settings)
+    _launch(_forward, _grid(inputs, settings["TILES"]), inputs, out, log_sums, **settings)
 
 
 def backward(
-    grad: Tensor,
-    qkv: Tensor,
-    pad: Tensor,
-    bias: Tensor,
-    index: Tensor,
-    groups: Tensor | None,
-    scale: float,
-    penalty: float,
-    out: Tensor,
-    log_sums: Tensor,
+    inputs: Inputs, out: Tensor, log_sums: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `qkv`, `pad` and `bias`."""
+    qkv, pad, bias, *_ = inputs
     settings = _settings(qkv, bias)
     (heads, slots, _), tiles = bias.shape, settings["TILES"]
-    side = tiles * settings["TILE"]
-    grid, inputs = _grid(bias, index, tiles**2), (qkv, pad, bias, index)
+    grid, side = _grid(inputs, tiles**2), tiles * settings["TILE"]
+    # Programs that add to the same gradient each write a share of it.
     grad_qkv = qkv.new_empty(tiles, *qkv.shape)
     grad_pad = bias.new_empty(grid[2] * tiles**2, len(pad))
     grad_bias = bias.new_empty(grid[2], heads, side, side)
-    rest = out, log_sums, grad, grad_qkv, grad_pad, grad_bias
-    _launch(_backward, grid, inputs, groups, *rest, scale=scale, penalty=penalty, **settings)
+    _launch(_backward, grid, inputs, out, log_sums, grad, grad_qkv, grad_pad, grad_bias, **settings)
     grad_qkv = grad_qkv[0] if tiles == 1 else grad_qkv.sum(0, dtype=qkv.dtype)
     return grad_qkv, grad_pad.sum(0).to(pad.dtype), grad_bias[..., :slots, :slots].sum(0)

@@ -61,8 +61,8 @@ def compile_for(monkeypatch, tmp_path_factory):
             bias = torch.empty(heads, window**2, window**2)
         inputs = qkv, qkv[0], bias, layout.index, layout.groups, 0.2, layout.penalty
         out, log_sums = triton_attention.attention(*inputs)
-        kernels.forward(*inputs, out, log_sums)
-        kernels.backward(out, *inputs, out, log_sums)
+        kernels.forward(inputs, out, log_sums)
+        kernels.backward(inputs, out, log_sums, out)
         return binaries[-2:]
 
     return build
