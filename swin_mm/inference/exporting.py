@@ -53,9 +53,9 @@ class _Graph(nn.Module):
 def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None = None) -> Path:
     """Write a model as an ONNX file for images of any size, with its classes and preprocessing."""
     out = Path(out).expanduser()
-    if out.suffix.lower() != ".onnx" or out.is_dir():
+    if not onnx_file.is_onnx(out) or out.is_dir():
         raise UserError(f"--out must name a file that ends in .onnx, and {out} does not.")
-    if Path(checkpoint).suffix.lower() == ".onnx":
+    if onnx_file.is_onnx(checkpoint):
         raise UserError(f"{checkpoint} is already an ONNX file. Give its checkpoint.")
     onnx_file.require("onnx")
     onnx_file.require("onnxruntime")

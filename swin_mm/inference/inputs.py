@@ -22,7 +22,7 @@ class File(NamedTuple):
 
 def is_many(source: str | os.PathLike[str]) -> bool:
     """Whether a path stands for a folder or a glob. An existing file's name is taken literally."""
-    path = Path(source)
+    path = Path(source).expanduser()
     return path.is_dir() or (not path.exists() and glob.escape(str(path)) != str(path))
 
 

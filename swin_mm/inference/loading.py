@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from mmengine import registry as root
 from mmengine.config import Config, ConfigDict
@@ -20,21 +20,22 @@ from swin_mm.inference.preprocessing import scope_of, type_name
 from swin_mm.openmmlab.config import load_config, task_of
 from swin_mm.registry import MODELS
 
-ModelName = str | Path | Config
+ModelName: TypeAlias = str | Path | Config
 
 
 def resolve(
-    checkpoint: str | Path, model: ModelName | None = None
+    checkpoint: str | Path, model: ModelName | None = None, *, to_predict: bool = False
 ) -> tuple[Config, dict[str, Any]]:
     """The config and the contents of a checkpoint, an ONNX file or a published model's name.
 
     The contents' `meta["dataset_meta"]` always has `classes` and `class_ids`. An ONNX file has an
-    empty `state_dict`, and a config whose model runs the file.
+    empty `state_dict`, and a config whose model runs the file; `to_predict` promises that nothing
+    will be built from that config.
     """
-    if Path(checkpoint).suffix.lower() == ".onnx":
+    if onnx_file.is_onnx(checkpoint):
         if model is not None:
             raise UserError(f"{checkpoint} holds its whole model. Leave out --model.")
-        return onnx_file.read(Path(checkpoint))
+        return onnx_file.read(Path(checkpoint), to_predict=to_predict)
 
     if str(checkpoint) in catalog.MODELS and not Path(checkpoint).is_file():
         model = checkpoint if model is None else model

@@ -68,7 +68,7 @@ def _pieces(found: Detections, tile: Tile, index: int) -> Iterator[_Piece]:
 
 def _groups(by_tile: list[list[_Piece]], corners: np.ndarray) -> list[list[_Piece]]:
     """Link pieces, best match first. A tile that saw two objects keeps them apart."""
-    links = []
+    links: list[tuple[float, _Piece, _Piece]] = []
     for first, corner in enumerate(corners):
         shared = _intersect(corner, corners[:first])
         for second in np.flatnonzero(_area(shared)):
@@ -108,7 +108,7 @@ def _links(
 def _merge(group: list[_Piece], corners: np.ndarray, cores: np.ndarray) -> _Piece | None:
     """The best view of the whole object if a tile had one, or else the union of its pieces."""
     box = _around(np.array([piece.box for piece in group]))
-    sees_all = (cores[:, :2] <= box[:2]).all(axis=1) & (cores[:, 2:] >= box[2:]).all(axis=1)
+    sees_all = np.asarray((_intersect(cores, box) == box).all(axis=1))
     if whole := [piece for piece in group if sees_all[piece.tile]]:
         return max(whole, key=lambda piece: piece.score)
     if sees_all.any():

@@ -1,6 +1,7 @@
 """From a prepared image to detections or labels, with the network in torch or in ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from swin_mm.errors import UserError
 from swin_mm.inference import onnx_file
+from swin_mm.inference.devices import amp_dtype, choose_device
 from swin_mm.inference.loading import build_model
 from swin_mm.inference.preprocessing import Prepared, Preprocessing
 from swin_mm.inference.results import Detections, LazyCrop
@@ -149,9 +151,12 @@ class TorchNetwork(Network):
         amp: bool,
     ) -> None:
         super().__init__(config, preprocessing)
-        self.device = _usable_device(device)
+        self.device = choose_device(device)
         self.model: Any = build_model(config, checkpoint).to(self.device)
-        self.autocast = partial(torch.autocast, self.device.type, enabled=amp)
+        dtype = amp_dtype(self.device) if amp else None
+        self.autocast: Any = (
+            partial(torch.autocast, self.device.type, dtype) if dtype else nullcontext
+        )
 
     def run_detector(self, inputs: Tensor, size: Tensor, scale: Tensor) -> Sequence[Any]:
         with self.autocast():
@@ -204,15 +209,6 @@ def has_tensor_method(model: Any) -> bool:
 
         return isinstance(model.decode_head, FastHead)
     return getattr(model, "can_detect", False)
-
-
-def _usable_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"torch cannot use the device '{name}' here. Use --device cpu.") from error
-    return device
 
 
 def _paste(probabilities: Tensor, box: Tensor, size: tuple[int, int], threshold: float) -> MaskCrop:

@@ -13,11 +13,15 @@ from torch import Tensor
 
 from swin_mm import weights
 from swin_mm.errors import UserError
-from swin_mm.inference.preprocessing import Preprocessing
+from swin_mm.inference.preprocessing import Preprocessing, only_resizes
 from swin_mm.openmmlab.config import task_of
 
 MODEL_TYPE = "swin_mm.OnnxModel"
 _KEY = "swin_mm"
+
+
+def is_onnx(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
 
 
 def require(package: str) -> Any:
@@ -48,7 +52,7 @@ def describe(path: Path, config: Config, dataset_meta: Mapping[str, Any]) -> Non
     onnx.save(graph, path)
 
 
-def read(path: Path) -> tuple[Config, dict[str, Any]]:
+def read(path: Path, *, to_predict: bool = False) -> tuple[Config, dict[str, Any]]:
     """A config whose model runs the file, and a checkpoint with its `meta` and no weights."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. Check the path.")
@@ -57,11 +61,16 @@ def read(path: Path) -> tuple[Config, dict[str, Any]]:
         graph = onnx.load(path, format="protobuf", load_external_data=False)
         meta = ast.literal_eval({entry.key: entry.value for entry in graph.metadata_props}[_KEY])
         contents = {"state_dict": {}, "meta": {key: meta[key] for key in ("dataset_meta", _KEY)}}
+        config = Config(meta[_KEY]["config"])
+        builds = not (to_predict and only_resizes(config))
     except Exception as error:  # protobuf's own, or whatever the text makes the parser raise
         raise UserError(
             f"{path} is damaged, or is not a file that `swin-mm export` wrote. Export it again."
         ) from error
-    config = Config(weights.stored_config(weights.checkpoint.Checkpoint(contents, path)))
+    checkpoint = weights.checkpoint.Checkpoint(contents, path)
+    weights.checkpoint.stamp_of(checkpoint)  # refuses a later format
+    if builds:  # vetting imports mmdet's or mmseg's models, which takes seconds
+        config = Config(weights.stored_config(checkpoint))
     config.model.update(type=MODEL_TYPE, path=str(path))
     return config, contents
 

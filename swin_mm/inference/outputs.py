@@ -16,7 +16,7 @@ from tqdm import tqdm
 from swin_mm.errors import UserError
 from swin_mm.inference.inputs import File, as_iterable, find_files, nothing_in
 from swin_mm.inference.loading import ModelName
-from swin_mm.inference.predictor import Predictor
+from swin_mm.inference.predictor import Predictor, is_huge
 from swin_mm.inference.results import MIN_SCORE, SIGNATURE, LabelMap, Result
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -88,6 +88,9 @@ def predict(
                 if writing:
                     writing.result()  # one at a time, so that a slow disk cannot fill the memory
                 writing = writer.submit(write, result)
+                if is_huge(result.image):
+                    writing.result()
+                del result
             if writing:
                 writing.result()
     except OSError as error:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ class Predictor:
         if tile is not None and not (isinstance(tile, int) and tile >= tiling.MIN_TILE):
             raise UserError(f"--tile is a side in pixels, {tiling.MIN_TILE} or more, not {tile}.")
         self.tile = tile
-        self.config, contents = resolve(checkpoint, model)
+        self.config, contents = resolve(checkpoint, model, to_predict=True)
         self.task = task_of(self.config)
         meta = contents["meta"]["dataset_meta"]
         self.classes: tuple[str, ...] = tuple(meta["classes"])
@@ -76,15 +76,20 @@ class Predictor:
         An image that cannot be read raises `UserError`, or is given to `on_error` and skipped.
         """
         with ThreadPoolExecutor(1) as reader:
-            for decoding in _one_ahead(map(reader.submit, self._decoders(inputs))):
+            pending, ahead = map(reader.submit, self._decoders(inputs)), None
+            while decoding := ahead or next(pending, None):
+                ahead = None
                 try:
                     decoded = decoding.result()
                 except UserError as error:
                     if on_error is None:
                         raise
                     on_error(error)
-                else:
-                    yield self._predict(decoded)
+                    continue
+                if not is_huge(decoded.image):
+                    ahead = next(pending, None)
+                yield self._predict(decoded)
+                del decoded
 
     def _decoders(self, inputs: Source | Iterable[Source]) -> Iterator[Callable[[], _Decoded]]:
         for source in as_iterable(inputs):
@@ -139,10 +144,6 @@ def _fail(error: UserError) -> _Decoded:
     raise error
 
 
-def _one_ahead(futures: Iterator[Future]) -> Iterator[Future]:
-    """Each future, once the one after it has been submitted."""
-    current = next(futures, None)
-    while current is not None:
-        following = next(futures, None)
-        yield current
-        current = following
+def is_huge(image: np.ndarray) -> bool:
+    """Whether an image should be the only one in memory, at the cost of overlapping no work."""
+    return image.shape[0] * image.shape[1] > 16_000_000

@@ -51,12 +51,22 @@ def type_name(part: Mapping[str, Any]) -> str:
     return getattr(kind, "__name__", kind).rpartition(".")[2]
 
 
+def only_resizes(config: Config) -> bool:
+    """Whether `Preprocessing` gets by without building anything that the config names."""
+    return all(
+        type_name(step) in ("Resize", *_LOADERS, *_LEAVE_THE_IMAGE) for step in _pipeline(config)
+    )
+
+
+def _pipeline(config: Config) -> list[Mapping[str, Any]]:
+    return scored_dataset(config).get("pipeline") or config.get("test_pipeline") or []
+
+
 class Preprocessing:
     """Resizing, normalisation and padding as in `test`. The usual steps need no mmdet or mmseg."""
 
     def __init__(self, config: Config) -> None:
-        pipeline = scored_dataset(config).get("pipeline") or config.get("test_pipeline")
-        if not pipeline:
+        if not (pipeline := _pipeline(config)):
             raise UserError("The config has no test pipeline. Give it a test_dataloader.")
         loader, *rest = pipeline
         if type_name(loader) not in _LOADERS or "color" not in loader.get("color_type", "color"):

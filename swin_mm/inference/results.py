@@ -62,7 +62,7 @@ class Masks(Sequence[np.ndarray]):
 
     def crop(self, index: int | np.integer) -> MaskCrop:
         """The mask around its box alone: (left, top, boolean pixels)."""
-        return self.crops[index]()
+        return self.crops[int(index)]()
 
     def rle(self, index: int) -> dict[str, Any]:
         """The mask in COCO's run-length encoding."""

@@ -24,6 +24,8 @@ class OnnxModel(BaseModel):
     def __init__(self, path: str, **exported: Any) -> None:
         super().__init__()
         config, _ = onnx_file.read(Path(path))
+        if any(config.model.get(key) != value for key, value in exported.items()):
+            raise UserError(f"The model in {path} is fixed. Change its config and export it again.")
         self.semantic = task_of(config) == "semantic"
         self.network = OnnxNetwork(config, Preprocessing(config), device=None)
 

@@ -108,3 +108,12 @@ def test_mistakes_are_named(checkpoint, exported, tmp_path):
     ):
         with pytest.raises(UserError, match=cause):
             call()
+
+
+def test_a_files_config_cannot_name_anything_unregistered(exported, tmp_path):
+    graph = onnx.load(exported(SEGMENTOR))
+    for entry in graph.metadata_props:
+        entry.value = entry.value.replace("'Resize'", "'os.getcwd'")
+    onnx.save(graph, tmp_path / "m.onnx")
+    with pytest.raises(UserError, match="not a registered class"):
+        Predictor(tmp_path / "m.onnx")

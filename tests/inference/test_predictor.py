@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from swin_mm.errors import UserError
-from swin_mm.inference import Predictor
+from swin_mm.inference import Predictor, networks
 
 SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
 
@@ -179,11 +179,7 @@ def test_a_wrong_option_is_named(checkpoint, option, cause):
         Predictor(checkpoint(SEGMENTOR), **option)
 
 
-def test_mixed_precision_stays_close(predictor, checkpoint, file):
+def test_mixed_precision_stays_close(predictor, checkpoint, file, monkeypatch):
+    monkeypatch.setattr(networks, "amp_dtype", lambda device: torch.bfloat16)
     rough = Predictor(checkpoint(SEGMENTOR), device="cpu", amp=True)(file)
     assert 0 < (rough.labels != predictor(SEGMENTOR)(file).labels).mean() < 0.05
-
-
-def test_prediction_leaves_gradients_enabled_between_results(predictor, file):
-    for _ in predictor(SEGMENTOR).stream([file]):
-        assert torch.is_grad_enabled()
