@@ -22,16 +22,16 @@ _COLUMNS = {
     "g": ("g", "green"),
     "b": ("b", "blue"),
 }
+_LONGEST_LINE = 500
 _HEADINGS = {"name", "names", "class", "classes", "classname", "classnames", "labelname"}
 _RGB = r"\(?(?P<r>\d{1,3})[\s,;]+(?P<g>\d{1,3})[\s,;]+(?P<b>\d{1,3})\)?"
-# A file is read by the first of these that fits all of its lines.
+# A file is read by the first of these that fits its lines, or else as one name a line.
 _LINE_FORMS = (
     rf"(?P<name>.+?):{_RGB}(:.*)?",  # CVAT
     rf"{_RGB}[\s,;]+(?P<name>.+)",
     rf"(?P<name>.+?)[\s,;:]+{_RGB}",
     r"(?P<id>\d{1,5})(\s*[,;:=]\s*|\s+)(?P<name>.+)",
     r"(?P<name>.+?)\s*[,;:=\t]\s*(?P<id>\d{1,5})",
-    r"(?P<name>.+)",
 )
 
 
@@ -48,7 +48,7 @@ class ClassTable(NamedTuple):
 
 def clean_name(name: Any) -> str:
     """A class name as it is compared: without stray spaces or macOS's split accents."""
-    text = str(name).encode(errors="replace").decode()
+    text = str("" if name is None else name).encode(errors="replace").decode().replace("\0", "")
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
@@ -91,19 +91,19 @@ def _rows(folder: Folder, name: str) -> list[ClassRow]:
         del lines[0]
     elif len(lines) == 1 and not re.search(r"\d", lines[0]):
         lines = re.split("[,;]", lines[0])
-    if not lines:
-        return []
-    try:
-        if records := _records(lines):
-            rows = [_row(record) for record in records]
-        else:
-            lines = [line.replace('"', "").rstrip(",;") for line in lines]
-            form = next(form for form in _LINE_FORMS if all(re.fullmatch(form, x) for x in lines))
-            rows = [_row(match.groupdict()) for x in lines if (match := re.fullmatch(form, x))]
-    except (KeyError, ValueError, StopIteration, csv.Error):
+    if max(map(len, lines), default=0) > _LONGEST_LINE:
         raise UserError(
-            f"{name} is no table of classes. Write lines of `NAME`, `VALUE NAME` or `NAME:R,G,B`."
-        ) from None
+            f"{name} has a line of over {_LONGEST_LINE} characters. Write one class a line."
+        )
+    rows = []
+    for record in _records(lines):
+        try:
+            rows.append(_row(record))
+        except (KeyError, ValueError, OverflowError):
+            raise UserError(
+                f"{name} has a line that is not like the others: {', '.join(record.values())}. "
+                "Write every line as `NAME`, `VALUE NAME` or `NAME:R,G,B`."
+            ) from None
     if stem(name) == "objectinfo150":  # ADE20K lists synonyms; these are mmseg's choices
         firsts = (row._replace(name=row.name.split(",")[0]) for row in rows)
         return [
@@ -112,30 +112,45 @@ def _rows(folder: Folder, name: str) -> list[ClassRow]:
     return rows
 
 
-def _records(lines: list[str]) -> list[dict[str, str]]:
-    """The rows below a header line, by column; nothing if there is no header."""
+def _header(lines: list[str]) -> tuple[int, str, dict[str, int]] | None:
+    """The header's line, its delimiter and the place of each known column."""
     for start, line in enumerate(lines[:5]):  # a title may come first
         delimiter = max("\t;,", key=line.count)
-        header = ["".join(words(cell)) for cell in next(csv.reader([line], delimiter=delimiter))]
+        titles = ["".join(words(cell)) for cell in line.split(delimiter)]
         columns = {
-            column: header.index(title)
-            for column, titles in _COLUMNS.items()
-            for title in reversed(titles)
-            if title in header
+            column: titles.index(title)
+            for column, known in _COLUMNS.items()
+            for title in reversed(known)
+            if title in titles
         }
         if "name" in columns and len(columns) > 1:
-            body = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-            return [
-                {c: (cells + [""] * len(header))[i] for c, i in columns.items()} for cells in body
-            ]
-    return []
+            return start, delimiter, columns
+    return None
+
+
+def _records(lines: list[str]) -> list[dict[str, str]]:
+    """The cells of each line, by the header if there is one, or else by the lines' form."""
+    if header := _header(lines):
+        start, delimiter, columns = header
+        body = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+        return [{c: "".join(cells[i : i + 1]) for c, i in columns.items()} for cells in body]
+    lines = [line.replace('"', "").rstrip(",;") for line in lines]
+    for form in _LINE_FORMS:
+        matches = [re.fullmatch(form, line) for line in lines]
+        records = [match.groupdict() for match in matches if match]
+        if "<r>" in form and len(records) > len(lines) / 2:  # `_row` refuses the odd lines
+            return [m.groupdict() if m else {"": x} for m, x in zip(matches, lines, strict=True)]
+        # In `1 euro`, `2 euro` the number is part of the name.
+        if len({record["name"] for record in records}) == len(lines) > 1:
+            return records
+    return [{"name": line} for line in lines]
 
 
 def _row(record: dict[str, str]) -> ClassRow:
     colour = (int(record["r"]), int(record["g"]), int(record["b"])) if "r" in record else None
     if colour and not all(0 <= channel <= 255 for channel in colour):
         raise ValueError(colour)
-    number = int(record["id"].removesuffix(".0")) if "id" in record else None
+    number = int(float(record["id"])) if "id" in record else None
     return ClassRow(clean_name(record["name"]), number, colour)
 
 

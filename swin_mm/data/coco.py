@@ -9,10 +9,10 @@ from typing import Any
 
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.description import EVERY_CLASS, Description
-from swin_mm.data.folder import Folder, Reports, read_json, some, stem
+from swin_mm.data.folder import Folder, Reports, read_json, some, stem, words
 from swin_mm.data.geometry import Box, Mask, Size, as_polygon, as_rle
-from swin_mm.data.instances import BAD_MASK, Collector, Shape
-from swin_mm.data.splits import SPLITS, name_splits
+from swin_mm.data.instances import BAD_MASK, MISSING, Collector, Shape
+from swin_mm.data.splits import SPLIT_WORDS, SPLITS, name_splits
 from swin_mm.errors import UserError
 
 Record = dict[str, Any]
@@ -53,6 +53,7 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
 
     collector = Collector(folder)
     owners: dict[tuple[str, str], str] = {}
+    claims: dict[str, int] = {}
     for name in names:
         content, split = files.pop(name), splits[name]
         labels = {key: label_of[class_name] for key, class_name in categories[name].items()}
@@ -75,6 +76,16 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
             own = [a for record in same for a in grouped.pop(_key(record["id"]), [])]
             if len(same) > 1:
                 folder.report("Images with several records, left out", image)
+                continue
+            # A missing val/0.jpg must not be taken for train/0.jpg, which has other objects.
+            boxes = hash(tuple(_box(annotation.get("bbox")) for annotation in own))
+            is_foreign = claims.setdefault(image, boxes) != boxes
+            if (
+                is_foreign
+                and image not in same[0]["file_name"]
+                and _is_in_other_split(image, split)
+            ):
+                folder.report(MISSING, same[0]["file_name"])
                 continue
             shapes = [_shape(folder, image, annotation, labels, crowds) for annotation in own]
             key = _key(same[0]["id"])
@@ -121,6 +132,10 @@ def _key(value: Any) -> Any:
         return value
     text = str(value).strip().removesuffix(".0")
     return int(text) if text.removeprefix("-").isdecimal() and len(text) < 100 else text
+
+
+def _is_in_other_split(image: str, split: str) -> bool:
+    return any(SPLIT_WORDS.get(word, split) != split for word in words(posixpath.dirname(image)))
 
 
 def _fresh_ids(keys: list[Any]) -> list[int]:

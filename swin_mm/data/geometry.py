@@ -76,17 +76,16 @@ def as_polygon(points: Any) -> array | None:
 def as_rle(value: dict[str, Any]) -> Rle | None:
     """Either kind of COCO RLE in the compressed form; None if its runs do not fit its size."""
     try:
-        height, width = map(int, value["size"])
-        rle = {"size": [height, width], "counts": value["counts"]}
-        if not 0 < height * width <= MAX_PIXELS:
-            return None
-        full = {"size": [height, width], "counts": [0, height * width]}
-        if isinstance(rle["counts"], list) and sum(rle["counts"]) != height * width:
-            return None
-        whole, runs = with_text(coco_mask.merge([rle, full], intersect=True)), rle["counts"]
+        height, width = (int(float(side)) for side in value["size"])
+        runs, total = value["counts"], height * width
         if isinstance(runs, list):
-            return whole if sum(runs) == height * width else None
-        return whole if len(whole["counts"]) <= len(runs) else None  # longer if it was cut short
+            runs = [int(float(run)) for run in runs]
+        if not 0 < total <= MAX_PIXELS or (isinstance(runs, list) and sum(runs) != total):
+            return None
+        pair = [{"size": [height, width], "counts": counts} for counts in (runs, [0, total])]
+        rle = with_text(coco_mask.merge(pair, intersect=True))
+        # Text that was cut short comes back longer, filled up to its size.
+        return rle if isinstance(runs, list) or len(rle["counts"]) <= len(runs) else None
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -84,8 +85,10 @@ def _read(folder: Folder, prefer_masks: bool) -> Description:
         )
     description.splits = {split: splits[split] for split in SPLITS if split in splits}
     description.problems = folder.problems
-    if len(set(description.classes)) < len(description.classes):
-        raise UserError(f"Two classes have one name: {some(description.classes)}. Rename one.")
+    if "" in description.classes:
+        raise UserError("A class has an empty name. Name it in the annotation files.")
+    if repeated := [name for name, n in Counter(description.classes).items() if n > 1]:
+        raise UserError(f"More than one class is called {some(repeated)}. Rename them.")
     return description
 
 

@@ -3,8 +3,9 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import hotcoco
 import numpy as np
@@ -17,7 +18,6 @@ from swin_mm.data.class_names import clean_name
 from swin_mm.data.coco import read_ground_truth
 from swin_mm.data.folder import some
 from swin_mm.errors import UserError
-from swin_mm.ops.masks import MaskCrop, encode_mask
 from swin_mm.registry import METRICS
 
 WORST_IMAGES = 6
@@ -32,7 +32,8 @@ _SCORES = {
 }
 
 
-class _Image(NamedTuple):
+@dataclass
+class _Image:
     id: Any
     path: str | None
     size: geometry.Size
@@ -108,14 +109,14 @@ class CocoMetric(BaseMetric):
                     found["labels"].cpu().numpy(),
                     {metric: _numpy(values) for metric, values in scores.items()},
                     _encode(found["masks"]) if wants_masks else None,
-                )._asdict()  # mmengine rebuilds tuples as plain ones
+                )
             )
 
-    def compute_metrics(self, results: list[dict[str, Any]]) -> dict[str, float]:
+    def compute_metrics(self, results: list[_Image]) -> dict[str, float]:
         classes = list(self.dataset_meta["classes"])
         # Ties in score fall to the lower image id, as in pycocotools.
-        order = sorted(range(len(results)), key=lambda index: results[index]["id"])
-        images = [_Image(**results[index]) for index in order]
+        order = sorted(range(len(results)), key=lambda index: results[index].id)
+        images = [results[index] for index in order]
         if any(image.labels.max(initial=0) >= len(classes) for image in images):
             raise UserError(
                 f"The model predicts more than the dataset's {len(classes)} classes. "
@@ -123,8 +124,7 @@ class CocoMetric(BaseMetric):
             )
         ids = self.dataset_meta.get("class_ids") or range(len(classes))
         if self.file:
-            ids, truths = self._from_file(classes, images)
-            images = [i._replace(truth=own) for i, own in zip(images, truths, strict=True)]
+            ids = self._take_truth_from_file(classes, images)
         if self.outfile_prefix:
             _save(self.outfile_prefix, images, ids)
         if self.format_only:
@@ -160,10 +160,8 @@ class CocoMetric(BaseMetric):
                 self.details["worst"] = _worst(evaluation, metric, images, order)
         return {key: float(np.round(v, 3)) for key, v in scores.items() if v is not None}
 
-    def _from_file(
-        self, classes: list[str], images: list[_Image]
-    ) -> tuple[list[Any], list[list[dict[str, Any]]]]:
-        """The file's id for each of the model's classes, and its instances for each image."""
+    def _take_truth_from_file(self, classes: list[str], images: list[_Image]) -> list[Any]:
+        """Give each image its instances, and return the file's id for each of `classes`."""
         assert self.file is not None
         ids, shapes = self.file
         names = list(map(clean_name, classes))
@@ -179,16 +177,14 @@ class CocoMetric(BaseMetric):
             )
             print_log(message, "current", logging.WARNING)
         labels = {i: names.index(name) for i, name in enumerate(ids) if name in names}
-        truths = [
-            [
+        for image in images:
+            image.truth = [
                 {"bbox": box, "bbox_label": labels[s.label], "ignore_flag": s.crowd, "area": s.area}
                 | ({"mask": s.mask} if s.mask else {})
                 for s in shapes[image.id]
                 if s.label in labels and (box := s.box or (s.mask and geometry.extent(s.mask)))
             ]
-            for image in images
-        ]
-        return [ids[name] for name in names], truths
+        return [ids[name] for name in names]
 
     def _evaluate(self, metric: str, images: list[_Image], class_count: int) -> hotcoco.COCOeval:
         """Match and accumulate. Images are numbered from 1 in order, and labels serve as ids."""
@@ -256,20 +252,10 @@ def _region(instance: Mapping[str, Any], size: geometry.Size) -> geometry.Rle:
 
 def _encode(masks: torch.Tensor | Sequence[geometry.Rle]) -> list[geometry.Rle]:
     if isinstance(masks, torch.Tensor):
-        return _encode_pixels(masks.detach().bool().cpu().numpy())
+        from swin_mm.data.run_lengths import encode_masks  # loads numba
+
+        return encode_masks(masks.detach().bool().cpu().numpy())
     return list(map(geometry.with_text, masks))
-
-
-def _encode_pixels(masks: np.ndarray) -> list[geometry.Rle]:
-    """Encode (N, H, W) boolean masks, turning to column order only the box around each."""
-    encoded = []
-    for mask in masks:
-        rows = np.flatnonzero(mask.any(axis=1))
-        top, bottom = (rows[0], rows[-1] + 1) if len(rows) else (0, 0)
-        columns = np.flatnonzero(mask[top:bottom].any(axis=0))
-        left, right = (columns[0], columns[-1] + 1) if len(columns) else (0, 0)
-        encoded.append(encode_mask(MaskCrop(left, top, mask[top:bottom, left:right]), mask.shape))
-    return encoded
 
 
 def _save(prefix: str, images: list[_Image], ids: Sequence[Any]) -> None:

@@ -17,7 +17,7 @@ _GAP, _CAPTION = 12, 22
 
 
 def save_sheet(description: Description, out_dir: str | os.PathLike[str]) -> Path:
-    """Write `samples.jpg` in `out_dir`, and return its path."""
+    """Write `samples.png` in `out_dir`, and return its path."""
     out = Path(out_dir).expanduser()
     rows = []
     for split, samples in description.splits.items():
@@ -35,10 +35,10 @@ def save_sheet(description: Description, out_dir: str | os.PathLike[str]) -> Pat
             sheet.paste(tile, (_GAP + j * step, _GAP + sum(heights[:i])))
     try:
         out.mkdir(parents=True, exist_ok=True)
-        sheet.save(out / "samples.jpg", quality=92, subsampling=0)
+        sheet.save(out / "samples.png")
     except OSError as error:
         raise UserError(f"{out} cannot be written to ({error.strerror}). Choose another.") from None
-    return out / "samples.jpg"
+    return out / "samples.png"
 
 
 def choose_samples(samples: list[Sample], count: int) -> list[Sample]:

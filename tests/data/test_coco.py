@@ -179,6 +179,10 @@ def test_one_file_name_in_both_splits_finds_its_own_folder(files):
         (files.root / f"{split}/{split}1.png").rename(files.root / f"{split}/0.png")
         files.edit(f"annotations/{split}.json", lambda c: c["images"][0].update(file_name="0.png"))
     assert read_dataset(files.root).splits["val"][0].path == files.root / "val/0.png"
+    files.edit("annotations/val.json", lambda c: c["annotations"][0].update(bbox=[9, 9, 24, 16]))
+    (files.root / "val/0.png").unlink()
+    with pytest.raises(UserError, match=r"Missing images, left out \(1\): 0\.png"):
+        read_dataset(files.root)
 
 
 def test_missing_and_unreadable_images_are_named_and_left_out(files):

@@ -82,6 +82,15 @@ def test_colours_map_to_classes(files, name, content, as_palette):
         read_dataset(files.root)
 
 
+def test_a_number_may_be_part_of_a_name_and_an_odd_line_is_named(files):
+    files.masks([0, 1])
+    files.text("classes.txt", "1 euro\n2 euro")
+    assert stripes(files) == (["1 euro", "2 euro"], [0, 1])
+    files.text("classes.txt", "a:0,0,0\nb:9,x,9\nc:1,2,3")
+    with pytest.raises(UserError, match="not like the others: b:9,x,9"):
+        read_dataset(files.root)
+
+
 def test_palettes_that_differ_between_files_are_read_by_colour(files):
     files.masks([BLACK, RED, BLUE])
     files.mask("masks/val/val0.png", [BLUE, BLACK])
