@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from swin_mm.errors import UserError
 from swin_mm.ops.attention import Backend, window_attention
-from swin_mm.ops.windows import Arrangement, bias_rows, window_layout
+from swin_mm.ops.norm import batch_norm
+from swin_mm.ops.tokens import LANES, fuses, kept_images
+from swin_mm.ops.windows import Arrangement, Layout, bias_rows, window_layout
 
 
 class WindowAttention(nn.Module):
@@ -39,21 +41,49 @@ class WindowAttention(nn.Module):
             raise UserError(f"attention={backend!r} must be one of {get_args(Backend)}")
         self.heads, self.window, self.arrangement = heads, window, arrangement
         self.backend, self.scale = backend, scale or (channels // heads) ** -0.5
+        self.has_kernel = backend == "auto" and channels == heads * LANES
         table = nn.Parameter(torch.zeros((2 * window - 1) ** 2, heads)) if position_bias else None
         self.relative_position_bias_table = table
         self.register_buffer("relative_position_index", bias_rows(window), persistent=False)
 
-    def attend(self, qkv: Tensor, pad: Tensor | None, shape: tuple[int, int, int]) -> Tensor:
-        """(tokens, 3 * channels) to (tokens, channels); `shape` is (batch, height, width)."""
+    def bias_and_layout(self, x: Tensor) -> tuple[Tensor, Layout]:
+        """The (heads, slots, slots) position bias, and the windows of the map `x`."""
         table, rows = self.relative_position_bias_table, self.relative_position_index
         if table is None:
-            bias = qkv.new_zeros(self.heads, *rows.shape)
+            bias = x.new_zeros(self.heads, *rows.shape)
         else:
             bias = table.T.index_select(1, rows.flatten()).view(self.heads, *rows.shape)
-        layout = window_layout(
-            shape, self.window, self.arrangement, hide_pads=self.hide_pads, device=qkv.device
+        batch, height, width, _ = x.shape
+        return bias, window_layout(
+            (batch, height, width),
+            self.window,
+            self.arrangement,
+            hide_pads=self.hide_pads,
+            device=x.device,
         )
-        return window_attention(qkv, pad, bias, layout, self.scale, self.backend)
+
+    def attend(self, x: Tensor, qkv: Tensor, pad: Tensor | None) -> Tensor:
+        """The map `x`'s (tokens, 3 * channels) projections to (tokens, channels)."""
+        return window_attention(qkv, pad, *self.bias_and_layout(x), self.scale, self.backend)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1)
+
+
+def normalise(norm: nn.Module, x: Tensor, kernels: bool) -> Tensor:
+    """LayerNorm or BatchNorm of a map, by our CPU kernels if they are allowed and can."""
+    if kernels and fuses(x, norm):
+        from swin_mm.ops import fused_norm  # loads numba
+
+        return fused_norm.normalise(norm, x)
+    if isinstance(norm, _BatchNorm):
+        return channels_last(batch_norm(norm, channels_first(x)))
+    return norm(x)
 
 
 def add_branch(
@@ -62,7 +92,7 @@ def add_branch(
     """`x + branch(source)`, dropping the branch for each image with probability `drop`."""
     if not drop:
         return x + branch(source)
-    kept = (1 - drop + torch.rand(len(x), device=x.device)).floor()
+    kept = kept_images(x, drop)
     if x.is_cpu and not torch.compiler.is_compiling():  # dropped images are not computed
         images = kept.nonzero()[:, 0]
         if len(images) == len(x):

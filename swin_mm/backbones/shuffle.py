@@ -8,28 +8,22 @@ import torch.nn.functional as F
 from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
-from swin_mm.backbones.base import Backbone, WindowAttention, add_branch
+from swin_mm.backbones.base import (
+    Backbone,
+    WindowAttention,
+    add_branch,
+    channels_first,
+    channels_last,
+    normalise,
+)
 from swin_mm.errors import UserError
 from swin_mm.ops.attention import Backend
-from swin_mm.ops.norm import batch_norm
-from swin_mm.ops.tokens import in_strips, linear_after
+from swin_mm.ops.strided import halving_conv3x3
+from swin_mm.ops.tokens import by_position, fuses, in_strips, linear, linear_after, patches
 from swin_mm.registry import MODELS
 
 MakeNorm = Callable[[int], nn.Module]
 _STEM_CHANNELS = 32  # for every model size
-
-
-def _first(x: Tensor) -> Tensor:
-    """A (batch, height, width, channels) map viewed as NCHW."""
-    return x.permute(0, 3, 1, 2)
-
-
-def _last(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1)
-
-
-def _pointwise(convolution: nn.Conv2d, tokens: Tensor) -> Tensor:
-    return F.linear(tokens, convolution.weight.flatten(1), convolution.bias)
 
 
 class Stem(nn.Module):
@@ -40,11 +34,16 @@ class Stem(nn.Module):
         self.conv2 = nn.ModuleList([nn.Conv2d(middle, channels, 3, 2, 1), norm(channels)])
         self.conv3 = nn.Conv2d(channels, channels, 1)
 
-    def forward(self, images: Tensor) -> Tensor:
-        x = images.contiguous(memory_format=torch.channels_last)
+    def forward(self, images: Tensor, kernels: bool) -> Tensor:
+        x = channels_last(images.contiguous(memory_format=torch.channels_last))
+        convolution: Any
         for convolution, norm in (self.conv1, self.conv2):
-            x = F.relu6(batch_norm(norm, convolution(x)), inplace=True)
-        return _last(self.conv3(x))
+            if kernels and fuses(x, norm, convolution):
+                x = halving_conv3x3(channels_first(x), convolution.weight, convolution.bias)
+            else:
+                x = convolution(channels_first(x))
+            x = F.relu6(normalise(norm, channels_last(x), kernels), inplace=True)
+        return channels_last(self.conv3(channels_first(x)))
 
 
 class Downsampling(nn.Module):
@@ -53,13 +52,17 @@ class Downsampling(nn.Module):
         self.norm = norm(channels)
         self.reduction = nn.Conv2d(channels, 2 * channels, 2, stride=2, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, kernels: bool) -> Tensor:
         _, height, width, _ = x.shape
-        x = batch_norm(self.norm, _first(x))
+        x = normalise(self.norm, x, kernels)
+        # On a CPU, a convolution's weight gradient takes ten times as long as this product's.
+        if kernels and fuses(x, self.norm, self.reduction):
+            return F.linear(patches(x).flatten(3), by_position(self.reduction.weight.flatten(1)))
+        x = channels_first(x)
         # Odd sides round up. Padding follows the norm, so it stays out of the statistics.
         if torch.jit.is_tracing() or height % 2 or width % 2:
             x = F.pad(x, (0, width % 2, 0, height % 2))
-        return _last(self.reduction(x))
+        return channels_last(self.reduction(x))
 
 
 class ShuffleAttention(WindowAttention):
@@ -71,9 +74,8 @@ class ShuffleAttention(WindowAttention):
         self.proj = nn.Conv2d(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, height, width, _ = x.shape
-        qkv = _pointwise(self.to_qkv, x.flatten(0, 2))
-        return _pointwise(self.proj, self.attend(qkv, None, (batch, height, width))).view_as(x)
+        qkv = linear(self.to_qkv, x.flatten(0, 2))
+        return linear(self.proj, self.attend(x, qkv, None)).view_as(x)
 
 
 class Mlp(nn.Module):
@@ -83,8 +85,7 @@ class Mlp(nn.Module):
         self.fc2 = nn.Conv2d(hidden, channels, 1)
 
     def _tokens(self, tokens: Tensor) -> Tensor:
-        hidden = _pointwise(self.fc1, tokens)
-        return linear_after(F.relu6, (hidden,), self.fc2.weight.flatten(1), self.fc2.bias)
+        return linear_after(F.relu6, (linear(self.fc1, tokens),), self.fc2)
 
     def forward(self, x: Tensor) -> Tensor:
         return in_strips(self._tokens, x.flatten(0, 2), self.fc1.out_channels).view_as(x)
@@ -114,11 +115,28 @@ class ShuffleBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         drop = self.drop if self.training else 0.0
-        x = add_branch(x, self.attn, _last(batch_norm(self.norm1, _first(x))), drop)
-        if self.local is not None:
-            source = _first(x) if self.norm2 is None else batch_norm(self.norm2, _first(x))
-            x = x + _last(self.local(source))
-        return add_branch(x, self.mlp, _last(batch_norm(self.norm3, _first(x))), drop)
+        attention, mlp = self.attn, self.mlp
+        first = self.norm1, attention.to_qkv, attention.proj
+        last = self.norm3, mlp.fc1, mlp.fc2
+        if attention.has_kernel and fuses(x, *first) and fuses(x, *last):
+            from swin_mm.ops import branches  # loads numba
+
+            bias, layout = attention.bias_and_layout(x)
+            x = branches.add_attention(x, first, drop, bias, layout, attention.scale)
+            return branches.add_mlp(self._connect(x), last, drop, gelu=False)
+        x = self._connect(add_branch(x, attention, normalise(self.norm1, x, False), drop))
+        return add_branch(x, mlp, normalise(self.norm3, x, False), drop)
+
+    def _connect(self, x: Tensor) -> Tensor:
+        """Add the neighbour-window connection."""
+        if self.local is None:
+            return x
+        if self.norm2 is not None and self.attn.has_kernel and fuses(x, self.norm2, self.local):
+            from swin_mm.ops import fused_norm
+
+            return fused_norm.add_depthwise(x, self.norm2, self.local)
+        source = x if self.norm2 is None else normalise(self.norm2, x, False)
+        return x + channels_last(self.local(channels_first(source)))
 
 
 class ShuffleStage(nn.Module):
@@ -191,6 +209,7 @@ class ShuffleTransformer(Backbone):
             return build_norm_layer(norm_cfg, channels)[1]
 
         self.num_features = [embed_dims * 2**i for i in range(len(depths))]
+        self.kernels = attention == "auto"
         self.to_token = Stem(in_channels, embed_dims, norm)
         for i, channels in enumerate(self.num_features):
             drop = drop_path_rate * i / max(len(depths) - 1, 1)  # constant within a stage
@@ -227,13 +246,13 @@ class ShuffleTransformer(Backbone):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         stem, *stages = self.stem_and_stages()
-        x, maps = stem(images), []
+        x, maps = stem(images, self.kernels), []
         for i, stage in enumerate(stages):
             if stage.patch_partition is not None:
-                x = stage.patch_partition(x)
+                x = stage.patch_partition(x, self.kernels)
             for pair in stage.layers:
                 for block in pair:
                     x = self.run_block(block, x)
             if i in self.out_indices:
-                maps.append(batch_norm(getattr(self, f"norm{i}"), _first(x)))
+                maps.append(channels_first(normalise(getattr(self, f"norm{i}"), x, self.kernels)))
         return tuple(maps)

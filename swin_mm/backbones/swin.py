@@ -1,16 +1,24 @@
 """Swin Transformer (Liu et al., 2021), with mmdet's parameter names and results."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin_mm.backbones.base import Backbone, WindowAttention, add_branch
+from swin_mm.backbones.base import (
+    Backbone,
+    WindowAttention,
+    add_branch,
+    channels_first,
+    channels_last,
+    normalise,
+)
 from swin_mm.errors import UserError
 from swin_mm.ops.attention import Backend
-from swin_mm.ops.tokens import in_strips, linear_after
+from swin_mm.ops.tokens import by_position, fuses, in_strips, is_stock, linear_after, patches
 from swin_mm.registry import MODELS
 
 # Arguments that stock configs pass, with the values that this backbone implements.
@@ -29,10 +37,12 @@ _WITHOUT_EFFECT = ("pretrain_img_size", "convert_weights")
 
 
 def _normed_linear(norm: nn.LayerNorm, linear: nn.Linear, tokens: Tensor) -> Tensor:
-    def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
-    return linear_after(normalise, (tokens, norm.weight, norm.bias), linear.weight, linear.bias)
+    if not is_stock(norm):
+        return linear(norm(tokens))
+    return linear_after(layer_norm, (tokens, norm.weight, norm.bias), linear)
 
 
 def _pad_to_multiple(size: int, multiple: int) -> int:
@@ -45,11 +55,12 @@ class PatchEmbedding(nn.Module):
         self.projection = nn.Conv2d(in_channels, channels, 4, stride=4)
         self.norm = nn.LayerNorm(channels)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, kernels: bool) -> Tensor:
         height, width = images.shape[2:]
-        images = F.pad(images, (0, _pad_to_multiple(width, 4), 0, _pad_to_multiple(height, 4)))
+        if torch.jit.is_tracing() or height % 4 or width % 4:
+            images = F.pad(images, (0, _pad_to_multiple(width, 4), 0, _pad_to_multiple(height, 4)))
         patches = self.projection(images.contiguous(memory_format=torch.channels_last))
-        return self.norm(patches.permute(0, 2, 3, 1))
+        return normalise(self.norm, channels_last(patches), kernels)
 
 
 class PatchMerging(nn.Module):
@@ -58,15 +69,18 @@ class PatchMerging(nn.Module):
         self.norm = nn.LayerNorm(4 * channels)
         self.reduction = nn.Linear(4 * channels, 2 * channels, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        batch, height, width, channels = x.shape
-        if torch.jit.is_tracing() or height % 2 or width % 2:
-            x = F.pad(x, (0, 0, 0, _pad_to_multiple(width, 2), 0, _pad_to_multiple(height, 2)))
-        height, width = (height + 1) // 2, (width + 1) // 2
-        # mmdet's order: (batch, y, dy, x, dx, channel) to (token, channel * 4 + dy * 2 + dx).
-        x = x.reshape(batch, height, 2, width, 2, channels).permute(0, 1, 3, 5, 2, 4)
-        merged = _normed_linear(self.norm, self.reduction, x.reshape(-1, 4 * channels))
-        return merged.view(batch, height, width, 2 * channels)
+    def forward(self, x: Tensor, kernels: bool) -> Tensor:
+        x, norm = patches(x), self.norm
+        if kernels and fuses(x, norm, self.reduction):
+            from swin_mm.ops import fused_norm  # loads numba
+
+            weight, bias = by_position(norm.weight), by_position(norm.bias)
+            reordered = SimpleNamespace(weight=weight, bias=bias, eps=norm.eps)
+            x = fused_norm.normalise(reordered, x.flatten(3))
+            return F.linear(x, by_position(self.reduction.weight))
+        batch, height, width, _, _, channels = x.shape
+        tokens = x.permute(0, 1, 2, 5, 3, 4).reshape(-1, 4 * channels)  # mmdet's order
+        return _normed_linear(norm, self.reduction, tokens).view(batch, height, width, 2 * channels)
 
 
 class SwinAttention(WindowAttention):
@@ -80,10 +94,9 @@ class SwinAttention(WindowAttention):
         self.register_buffer("relative_position_index", self.relative_position_index)
 
     def forward(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
-        batch, height, width, _ = x.shape
         qkv = _normed_linear(norm, self.qkv, x.flatten(0, 2))
         # Swin pads with zeros after the norm, so a pad token's projection is just the bias.
-        return self.proj(self.attend(qkv, self.qkv.bias, (batch, height, width))).view_as(x)
+        return self.proj(self.attend(x, qkv, self.qkv.bias)).view_as(x)
 
 
 class SwinBlock(nn.Module):
@@ -102,13 +115,22 @@ class SwinBlock(nn.Module):
 
         def mlp(tokens: Tensor) -> Tensor:
             hidden = _normed_linear(self.norm2, expand, tokens)
-            return linear_after(F.gelu, (hidden,), reduce.weight, reduce.bias)
+            return linear_after(F.gelu, (hidden,), reduce)
 
         return in_strips(mlp, x.flatten(0, 2), expand.out_features).view_as(x)
 
     def forward(self, x: Tensor) -> Tensor:
         drop = self.drop if self.training else 0.0
-        x = add_branch(x, lambda kept: self.attn["w_msa"](kept, self.norm1), x, drop)
+        attention: Any = self.attn["w_msa"]
+        (expand,), reduce = self.ffn.layers
+        first, second = (self.norm1, attention.qkv, attention.proj), (self.norm2, expand, reduce)
+        if attention.has_kernel and fuses(x, *first) and fuses(x, *second):
+            from swin_mm.ops import branches  # loads numba
+
+            bias, layout = attention.bias_and_layout(x)
+            x = branches.add_attention(x, first, drop, bias, layout, attention.scale)
+            return branches.add_mlp(x, second, drop, gelu=True)
+        x = add_branch(x, lambda kept: attention(kept, self.norm1), x, drop)
         return add_branch(x, self._mlp, x, drop)
 
 
@@ -172,6 +194,7 @@ class SwinTransformer(Backbone):
             init_cfg=init_cfg,
         )
         self.num_features = [embed_dims * 2**i for i in range(len(depths))]
+        self.kernels = attention == "auto"
         self.patch_embed = PatchEmbedding(in_channels, embed_dims)
         self.stages: Any = nn.ModuleList()
         for i, channels in enumerate(self.num_features):
@@ -201,12 +224,12 @@ class SwinTransformer(Backbone):
         return [self.patch_embed, *self.stages]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        x, maps = self.patch_embed(images), []
+        x, maps = self.patch_embed(images, self.kernels), []
         for i, stage in enumerate(self.stages):
             for block in stage.blocks:
                 x = self.run_block(block, x)
             if i in self.out_indices:
-                maps.append(getattr(self, f"norm{i}")(x).permute(0, 3, 1, 2))
+                maps.append(channels_first(normalise(getattr(self, f"norm{i}"), x, self.kernels)))
             if stage.downsample is not None:
-                x = stage.downsample(x)
+                x = stage.downsample(x, self.kernels)
         return tuple(maps)

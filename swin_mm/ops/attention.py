@@ -29,12 +29,12 @@ def window_attention(
         bias: (heads, slots, slots), added to the scaled scores.
     """
     pad = qkv.new_zeros(qkv.shape[1]) if pad is None else pad.to(qkv.dtype)
+    if torch.jit.is_tracing():
+        return _attend(qkv, pad, bias, layout, scale)
     if backend == "triton":
         from swin_mm.ops.triton_attention import triton_attention
 
         return triton_attention(qkv, pad, bias, layout, scale)
-    if torch.jit.is_tracing():
-        return _attend(qkv, pad, bias, layout, scale)
     return _Attention.apply(qkv, pad, bias, layout, scale)
 
 

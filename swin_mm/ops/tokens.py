@@ -5,11 +5,41 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from swin_mm.ops.dispatch import exporting
+from swin_mm.ops.dispatch import exporting, uses_kernels
 
+LANES = 32  # channels that the backbones' CPU kernels handle at a time; also a head's width
 _STRIP = 1 << 20  # elements of a strip's widest tensor: it stays in a CPU's last-level cache
+
+
+def is_stock(layer: Any) -> bool:
+    """Whether a layer is just its parameters: no hook, adapter or subclass adds to it."""
+    kinds = nn.Linear, nn.Conv2d, nn.LayerNorm, _BatchNorm, nn.SyncBatchNorm
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    return not hooked and any(type(layer).forward is kind.forward for kind in kinds)
+
+
+def fuses(x: Tensor, *layers: Any) -> bool:
+    """Whether our CPU kernels can stand in for `layers`, the first of them a norm of `x`."""
+    if not (uses_kernels(x) and x.dtype == torch.float32 and all(map(is_stock, layers))):
+        return False
+    norm = layers[0]
+    if norm.bias is None:
+        return False
+    if isinstance(norm, _BatchNorm):
+        shared = norm.training and isinstance(norm, nn.SyncBatchNorm)
+        if shared or not norm.track_running_stats or norm.momentum is None:
+            return False
+    return all(one.weight.dtype == x.dtype and len(one.weight) % LANES == 0 for one in layers)
+
+
+def kept_images(x: Tensor, drop: float) -> Tensor:
+    """Stochastic depth: 0 for an image that skips a branch, else 1. It draws as mmdet does."""
+    if not drop:
+        return torch.ones(len(x), device=x.device)
+    return (1 - drop + torch.rand(len(x), device=x.device)).floor()
 
 
 def strip_rows(like: Tensor, width: int) -> int | None:
@@ -29,13 +59,32 @@ def in_strips(function: Callable[[Tensor], Tensor], tokens: Tensor, width: int) 
     return torch.cat([function(strip) for strip in tokens.chunk(strips)])
 
 
-def linear_after(
-    cheap: Callable[..., Tensor], inputs: tuple[Tensor, ...], weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    """`linear(cheap(*inputs))`, computing `cheap` again in the backward pass, not keeping it."""
-    if not torch.is_grad_enabled() or exporting():
-        return F.linear(cheap(*inputs), weight, bias)
-    return _LinearAfter.apply(cheap, weight, bias, *inputs)
+def patches(x: Tensor) -> Tensor:
+    """(N, H, W, C) to (N, H / 2, W / 2, 2, 2, C); odd sides are padded with zeros."""
+    batch, height, width, channels = x.shape
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    if torch.jit.is_tracing() or height % 2 or width % 2:
+        x = F.pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
+    return x.reshape(batch, rows, 2, columns, 2, channels).transpose(2, 3)
+
+
+def by_position(parameter: Tensor) -> Tensor:
+    """Reorder a last axis of (C, 2, 2) to that of `patches`: cheaper than reordering the map."""
+    return parameter.unflatten(-1, (-1, 4)).mT.flatten(-2)
+
+
+def linear(layer: Any, tokens: Tensor) -> Tensor:
+    """Apply a linear layer or a 1×1 convolution."""
+    if is_stock(layer):
+        return F.linear(tokens, layer.weight.flatten(1), layer.bias)
+    return layer(tokens[..., None, None] if layer.weight.dim() == 4 else tokens).flatten(1)
+
+
+def linear_after(cheap: Callable[..., Tensor], inputs: tuple[Tensor, ...], layer: Any) -> Tensor:
+    """`linear(layer, cheap(*inputs))`, computing `cheap` again in the backward pass."""
+    if not torch.is_grad_enabled() or exporting() or not is_stock(layer):
+        return linear(layer, cheap(*inputs))
+    return _LinearAfter.apply(cheap, layer.weight.flatten(1), layer.bias, *inputs)
 
 
 class _LinearAfter(torch.autograd.Function):
