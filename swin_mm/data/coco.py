@@ -77,8 +77,9 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
             if len(same) > 1:
                 folder.report("Images with several records, left out", image)
                 continue
+            shapes = [_shape(folder, image, annotation, labels, crowds) for annotation in own]
             # A missing val/0.jpg must not be taken for train/0.jpg, which has other objects.
-            boxes = hash(tuple(_box(annotation.get("bbox")) for annotation in own))
+            boxes = hash(tuple([shape.box for shape in shapes]))
             is_foreign = claims.setdefault(image, boxes) != boxes
             if (
                 is_foreign
@@ -87,7 +88,6 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
             ):
                 folder.report(MISSING, same[0]["file_name"])
                 continue
-            shapes = [_shape(folder, image, annotation, labels, crowds) for annotation in own]
             key = _key(same[0]["id"])
             image_id = key if isinstance(key, int) else None
             collector.add(split, image, shapes, declared_size(same[0]), image_id=image_id)
@@ -265,6 +265,8 @@ def _box(value: Any) -> Box | None:
 def _mask(folder: Reports, image: str, value: Any) -> Mask | None:
     if not value:
         return None
+    if type(value) is list and len(value) == 1 and (polygon := as_polygon(value[0])):
+        return [polygon]  # nine in ten
     if isinstance(value, dict) and (rle := as_rle(value)):
         return rle
     parts = value if isinstance(value, list) else [None]

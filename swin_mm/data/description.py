@@ -72,21 +72,19 @@ class Description:
             return self.coding.load(sample.mask_path, sample.mask_orientation, size)
         return paint(self._layers(sample), size, self._background)
 
-    def sample_counts(self, sample: Sample) -> Counter[int]:
-        """Pixels (semantic) or objects by label."""
-        if self.task != "semantic":
-            return Counter(instance.label for instance in sample.objects)
-        if sample.mask_path:
-            return Counter(sample.pixels)
-        areas = painted_areas(self._layers(sample), (sample.height, sample.width), self._background)
-        del areas[IGNORE]
-        return +areas
-
     def counts(self, split: str) -> list[int]:
         """Pixels (semantic) or objects of each class in a split."""
-        total: Counter[int] = Counter()
-        for sample in self.splits[split]:
-            total.update(self.sample_counts(sample))
+        samples, total = self.splits[split], Counter[int]()
+        if self.task != "semantic":
+            total.update(i.label for sample in samples for i in sample.instances if not i.crowd)
+        else:
+            for s in samples:
+                size = s.height, s.width
+                total.update(
+                    s.pixels
+                    if s.mask_path
+                    else painted_areas(self._layers(s), size, self._background)
+                )
         return [total[label] for label in range(len(self.classes))]
 
     def name(self, path: Path) -> str:

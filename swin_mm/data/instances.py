@@ -1,7 +1,6 @@
 """What every reader of objects shares: laying labels on the upright image, and cleaning them."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 
 from swin_mm.data.description import Description, Instance, Sample
@@ -63,7 +62,9 @@ class Collector:
 
     folder: Folder
     splits: dict[str, list[Sample]] = field(default_factory=dict)
-    tally: Counter[str] = field(default_factory=Counter)
+    boxes: int = 0
+    fractions: int = 0  # boxes that look like fractions of the image
+    outside: int = 0  # boxes that reach far outside it
 
     def locate(self, written: str, beside: str) -> str | None:
         """The image that an annotation file means, or None with a report."""
@@ -108,10 +109,9 @@ class Collector:
 
     def describe(self, format: str, classes: list[str], class_ids: list[int]) -> Description:
         refuse_if_mostly_resized(self.folder, sum(map(len, self.splits.values())))
-        total = self.tally["boxes"]
-        if total and self.tally["fractions"] == total:
+        if self.boxes and self.fractions == self.boxes:
             raise UserError("Every box lies within the first pixel. Write coordinates in pixels.")
-        if total >= 10 and self.tally["outside"] > total / 2:
+        if self.boxes >= 10 and self.outside > self.boxes / 2:
             places = self.folder.reports.get(_CLIPPED) or self.folder.reports[_EMPTY]
             raise UserError(
                 f"Most boxes reach far outside their images, as in {places[0]}. Check the export: "
@@ -132,7 +132,7 @@ class Collector:
         if mask:
             bounds = extent(mask)
             # Rasterising takes memory in proportion to a polygon's length.
-            is_wild = max(map(abs, bounds)) > 10 * max(width, height)
+            is_wild = max(-bounds[0], -bounds[1], bounds[2], bounds[3]) > 5 * (width + height)
             if is_wild or bounds[2] <= bounds[0] or bounds[3] <= bounds[1]:
                 mask = []
                 report(BAD_MASK, name)
@@ -146,10 +146,10 @@ class Collector:
 
         x1, y1, x2, y2 = box
         excess = max(-x1, -y1, x2 - width, y2 - height)
-        self.tally["boxes"] += 1
-        self.tally["fractions"] += max(box) <= 2 < min(width, height) and x2 - x1 < 1
-        self.tally["outside"] += not mask and excess > 0.05 * max(width, height)
+        self.boxes += 1
+        self.fractions += x2 <= 2 and y2 <= 2 and x2 - x1 < 1
         if excess > 0:
+            self.outside += not mask and excess > 0.05 * max(width, height)
             box = x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, width), min(y2, height)
         if x2 <= x1 or y2 <= y1:
             report(_EMPTY, name)
@@ -168,8 +168,9 @@ def _differ(box: Box, bounds: Box) -> bool:
     """Whether a box is further from its mask than a loose hand explains."""
     slack_x, slack_y = 2 + (bounds[2] - bounds[0]) / 4, 2 + (bounds[3] - bounds[1]) / 4
     return (
-        box[2] <= box[0]
-        or box[3] <= box[1]
-        or max(abs(box[0] - bounds[0]), abs(box[2] - bounds[2])) > slack_x
-        or max(abs(box[1] - bounds[1]), abs(box[3] - bounds[3])) > slack_y
+        not (box[0] < box[2] and box[1] < box[3])
+        or abs(box[0] - bounds[0]) > slack_x
+        or abs(box[2] - bounds[2]) > slack_x
+        or abs(box[1] - bounds[1]) > slack_y
+        or abs(box[3] - bounds[3]) > slack_y
     )

@@ -52,7 +52,7 @@ def read_dataset(
 
 
 def _read(folder: Folder, prefer_masks: bool) -> Description:
-    readers = _readers(folder)
+    readers = _readers(folder, prefer_masks)
     if wanted := folder.options.format:
         if wanted not in readers:
             found = ", ".join(readers) or "none"
@@ -60,8 +60,7 @@ def _read(folder: Folder, prefer_masks: bool) -> Description:
     elif not readers:
         raise _nothing_found(folder)
     else:
-        objects = [name for name in readers if name != "masks"]
-        choices = ["masks"] if not objects or (prefer_masks and "masks" in readers) else objects
+        choices = ["masks"] if "masks" in readers else list(readers)
         if len(choices) > 1:
             flags = " or ".join(f"--format {name}" for name in choices)
             raise UserError(f"{folder.root} holds labels in more than one format. Pass {flags}.")
@@ -92,8 +91,8 @@ def _read(folder: Folder, prefer_masks: bool) -> Description:
     return description
 
 
-def _readers(folder: Folder) -> dict[str, Callable[[], Description]]:
-    """A reader for each format that the folder holds."""
+def _readers(folder: Folder, prefer_masks: bool) -> dict[str, Callable[[], Description]]:
+    """A reader for each format in the folder; for masks, only where they would be chosen."""
     readers: dict[str, Callable[[], Description]] = {}
     if folder.options.format in (None, "coco", "labelme"):
         coco_files, labelme_files = _json_files(folder)
@@ -103,7 +102,8 @@ def _readers(folder: Folder) -> dict[str, Callable[[], Description]]:
             readers["labelme"] = partial(labelme.read_labelme, folder, labelme_files)
     if label_files := yolo.find_label_files(folder):
         readers["yolo"] = partial(yolo.read_yolo, folder, label_files)
-    if pairs := mask_folders.find_pairs(folder):
+    wants_masks = prefer_masks or not readers or folder.options.format == "masks"
+    if wants_masks and (pairs := mask_folders.find_pairs(folder)):
         readers["masks"] = partial(mask_folders.read_masks, folder, pairs)
     return readers
 
@@ -160,10 +160,10 @@ def _for_task(read: Description, task: str | None, box_only: str | None) -> Desc
     if box_only == "fill":
         _edit(description, lambda i: i if i.mask else replace(i, mask=i.region))
     samples = [sample for samples in description.splits.values() for sample in samples]
-    total = sum(len(sample.objects) for sample in samples)
-    lacking = [s.path for s in samples for instance in s.objects if not instance.mask]
-    places = some([description.name(path) for path in [*dict.fromkeys(lacking)][:10]])
-    boxed = sum(instance.mask is None for sample in samples for instance in sample.objects)
+    total = sum(not instance.crowd for sample in samples for instance in sample.instances)
+    lacking = [(s.path, i) for s in samples for i in s.instances if not (i.mask or i.crowd)]
+    places = some([description.name(path) for path in [*dict(lacking)][:10]])
+    boxed = sum(instance.mask is None for _, instance in lacking)
     is_mixed = _STRAY_BOXES * total < boxed and len(lacking) < total and not box_only
     has_masks = len(lacking) < total and box_only != "boxes"
 

@@ -5,9 +5,9 @@ are compared eight pixels at a time, and only the few changes are put in that or
 """
 
 import numpy as np
-from numba import njit
 
 from swin_mm.data.geometry import Rle
+from swin_mm.ops.simd import kernel
 
 
 def encode_masks(masks: np.ndarray) -> list[Rle]:
@@ -23,7 +23,7 @@ def encode_masks(masks: np.ndarray) -> list[Rle]:
     ]
 
 
-@njit(cache=True)
+@kernel
 def _ends(pixels: np.ndarray, width: int, changes: np.ndarray) -> np.ndarray:
     """Where each run ends, counted down the columns. `pixels` is flat, in row order."""
     count, last_row = 0, len(pixels) - width
@@ -52,7 +52,7 @@ def _ends(pixels: np.ndarray, width: int, changes: np.ndarray) -> np.ndarray:
     return ends
 
 
-@njit(cache=True)
+@kernel
 def _text(ends: np.ndarray) -> np.ndarray:
     """COCO's text: each run less the one two before, in signed groups of five bits."""
     text, size = np.empty(7 * len(ends), np.uint8), 0
