@@ -122,6 +122,8 @@ class Backbone(BaseModule):
     `frozen_stages=n` freezes the stem and the first n stages, as in mmdet.
     """
 
+    _is_init: bool
+
     def __init__(
         self,
         *,

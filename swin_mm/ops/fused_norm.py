@@ -7,7 +7,6 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from swin_mm.ops import token_kernels, window_kernels
 from swin_mm.ops.host import empty, parallel_for
@@ -33,9 +32,10 @@ class Norm:
     """One call of a norm layer on `x`, to be applied in strips. It updates running statistics."""
 
     def __init__(self, layer: Any, x: Tensor) -> None:
+        centre: Any
         channels, centre, self.eps = x.shape[-1], 0.0, -1.0
         self.inverse, self.by_batch = np.ones(channels, np.float32), False
-        if not isinstance(layer, _BatchNorm):
+        if not hasattr(layer, "running_mean"):
             self.eps = float(layer.eps)
         else:
             centre, variance = layer.running_mean, layer.running_var

@@ -11,24 +11,30 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 _VERSION = zlib.crc32(Path(__file__).read_bytes())
 _INT = ir.IntType(32)
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
-# A helper that is compiled into the kernels that call it.
-inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+intrinsic: Callable[[Callable], Callable] = extending.intrinsic  # callers omit the first argument
+
+
+def inline(function: Callable) -> Callable:
+    """A helper that is compiled into the kernels that call it."""
+    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    return numba.njit(**options)(function)
 
 
 def kernel(function: Callable) -> Callable:
     """Compile on the first call, without the GIL, and cache the result on disk."""
     function.__qualname__ += f"_{_VERSION:x}"  # the cache watches only the kernel's own file
     try:
-        return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+        return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # no writable folder for the cache, as in a read-only container
-        return numba.njit(nogil=True, error_model="numpy")(function)
+        return numba.njit(**_OPTIONS)(function)
 
 
 class Vector(types.Type):

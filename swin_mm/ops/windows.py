@@ -14,7 +14,8 @@ Arrangement = Literal["regular", "shifted", "shuffled"]
 class Layout(NamedTuple):
     """The windows of a batch of maps whose tokens are numbered in (image, row, column) order."""
 
-    index: Tensor  # (windows, slots) int64: a token's number; the token count for a pad slot
+    # (windows, slots) int64: a token's number; the token count for a pad slot
+    index: Tensor  # type: ignore[assignment]
     groups: Tensor | None  # (windows, slots) uint8, or None where nothing is masked
     penalty: float  # added to the score of two slots in different groups
     padded: bool
