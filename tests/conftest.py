@@ -6,6 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers share the cores
 import pytest
 from hypothesis import settings
 
+from swin_mm.data.shapes import write_shapes
 from swin_mm.openmmlab.config import load_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -54,3 +55,24 @@ def shrink(name):
 @pytest.fixture(scope="session")
 def tiny_config():
     return shrink
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """`tiny_config` as a file, for the commands."""
+    folder = tmp_path_factory.mktemp("configs")
+
+    def write(name):
+        path = folder / f"{name}.py"
+        path.write_text("".join(f"{k} = {v!r}\n" for k, v in shrink(name).to_dict().items()))
+        return str(path)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A few of the demo's images, with their labels."""
+    folder = tmp_path_factory.mktemp("shapes")
+    write_shapes(folder, {"train": 5, "val": 2, "test": 1})
+    return folder

@@ -28,7 +28,8 @@ def _pool_in_float32(module: ModuleType) -> None:
     @wrapt.patch_function_wrapper(module, "SingleRoIExtractor.forward")
     def forward(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
         features = args[0] if args else kwargs.pop("feats")
-        pooled = stock([_widened(level) for level in features], *args[1:], **kwargs)
+        # Contiguous, too: our backbones give channels-last maps, and a real mmcv may be at work.
+        pooled = stock([_widened(level).contiguous() for level in features], *args[1:], **kwargs)
         return pooled.to(features[0].dtype)
 
 

@@ -32,6 +32,8 @@ def use_data(
     config.train_dataloader = _loader(task, data, "train", data.classes, options, train) | dict(
         batch_size=batch_size, sampler=dict(type="DefaultSampler", shuffle=True)
     )
+    if task != "semantic":  # wide and tall images in one batch would be padded to a square
+        config.train_dataloader.batch_sampler = dict(type="AspectRatioBatchSampler")
     val = [_LOAD_IMAGE, resize, labels, pack]
     config.val_dataloader = _loader(task, data, "val", data.classes, options, val)
     config.val_evaluator, config.best_metric = _evaluator(data), _BEST_METRIC[task]

@@ -14,6 +14,7 @@ from swin_mm.errors import UserError
 from swin_mm.training.pipelines import Step, use_data
 
 _GROUP_NORM = dict(type="GN", num_groups=32)
+_NEAR_IDENTITY = dict(type="swin_mm.NearIdentityHook")
 _MIRRORED = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 # What the published recipes hold beside the sections that are rewritten here.
 _OUTDATED = (
@@ -60,6 +61,9 @@ def fine_tune(
         checkpoint=dict(type="CheckpointHook", interval=interval),
         logger=dict(type="LoggerHook", interval=min(50, steps_per_epoch)),
     )
+    if data.task != "semantic":
+        hooks = [hook for hook in config.get("custom_hooks") or [] if hook != _NEAR_IDENTITY]
+        config.custom_hooks = [*hooks, _NEAR_IDENTITY]
     config.runner_type, config.val_loss = "swin_mm.Runner", True
 
 
@@ -67,11 +71,20 @@ def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
     """AdamW, a linear warm-up and a linear decay. Longer runs take smaller steps."""
     rate = 6e-4 * math.sqrt(min(batch_size, 16) / 2) * min(1.0, (200 / steps) ** 0.25)
     pretrained = config.get("load_from") or config.model.backbone.get("init_cfg")
+    rates = {"backbone": 0.25 if pretrained else 1.0}
+    # Adam moves a weight by about the learning rate a step. At the common rate, a short run
+    # ends before a per-pixel classifier can give confident logits.
+    if config.model.get("decode_head"):
+        rates["conv_seg"] = 10.0
+    else:
+        rates["shared_fcs.0"] = 0.3  # its 12,544 inputs all move its outputs at once
+        if config.model.roi_head.get("mask_head"):
+            rates["conv_logits"] = 5.0
     config.optim_wrapper = dict(
         type="OptimWrapper",
         constructor="swin_mm.NoDecayConstructor",
         optimizer=dict(type="AdamW", lr=float(f"{rate:.2g}"), betas=(0.9, 0.95), weight_decay=0.05),
-        paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.25 if pretrained else 1.0))),
+        paramwise_cfg=dict(custom_keys={key: dict(lr_mult=mult) for key, mult in rates.items()}),
         clip_grad=dict(max_norm=1.0),
     )
     warm_up = int(np.clip(steps // 12, 2, 500))
@@ -119,7 +132,6 @@ def _adapt_segmentor(
     for name in ("decode_head", "auxiliary_head"):
         for head in _each(model.get(name)):
             head.num_classes = len(data.classes)
-            _use_group_norm(head, name, start)
             for loss in _each(head.get("loss_decode")):
                 if loss.type == "CrossEntropyLoss":
                     loss.update(class_weight=class_weight, avg_non_ignore=True)
@@ -167,7 +179,7 @@ def _adapt_detector(
 
     anchors = model.rpn_head.anchor_generator
     if start is None:
-        anchors.scales = [_anchor_scale(images, size)]
+        anchors.scales = _anchor_scales(images, size)
     elif stored := weights.stored_config(start):  # a trained RPN is tied to its anchors
         anchors.update(stored["model"].get("rpn_head", {}).get("anchor_generator", {}))
 
@@ -180,26 +192,22 @@ def _adapt_detector(
         proposals.update(nms_pre=max(1000, 8 * most), max_per_img=max(300, 4 * most))
     model.test_cfg.rcnn.max_per_img = max(100, math.ceil(1.5 * most))
 
-    scale, spread = (size, size), round(1.1 + 0.6 * strength, 2)
+    scale, ratios = (size, size), (round(0.6 - 0.1 * strength, 2), round(1.1 + 0.5 * strength, 2))
     augment = [
-        dict(
-            type="RandomResize",
-            scale=scale,
-            ratio_range=(round(1 / spread, 2), spread),
-            keep_ratio=True,
-        ),
+        dict(type="RandomResize", scale=scale, ratio_range=ratios, keep_ratio=True),
         dict(type="RandomCrop", crop_size=scale, recompute_bbox=True, allow_negative_crop=True),
         dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1), keep_empty=False),
     ]
     return dict(type="Resize", scale=scale, keep_ratio=True), augment
 
 
-def _anchor_scale(images: list[Sample], size: int) -> int:
-    """The smallest anchors, at stride 4, fit the small objects; the largest still fit the image."""
+def _anchor_scales(images: list[Sample], size: int) -> list[int]:
+    """Stride 4 reaches down to half the small objects' size, and stride 64 up to the large."""
     sides = [
         math.sqrt((x2 - x1) * (y2 - y1)) * size / max(image.width, image.height)
         for image in images
         for x1, y1, x2, y2 in (instance.box for instance in image.objects)
     ]
-    small, large = np.percentile(sides, [10, 95])
-    return int(np.clip(round(max(small / 4, large / 64)), 2, 8))
+    small, large = np.percentile(sides, [5, 95])
+    low = int(np.clip(round(small / 8), 2, 6))
+    return [low, int(np.clip(round(large / 64), math.ceil(1.5 * low), 12))]

@@ -1,0 +1,167 @@
+"""The commands, end to end, on tiny models."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from mmengine import Config
+from PIL import Image
+
+import swin_mm
+from swin_mm import catalog
+from swin_mm.cli import main
+from swin_mm.training import demo
+
+HEADS = ["mask-rcnn", "cascade-mask-rcnn", "upernet"]
+QUICK = [
+    "--size",
+    "64",
+    "--seed",
+    "0",
+    "--cfg-options",
+    *(f"{part}_dataloader.num_workers=0" for part in ("train", "val", "test")),
+]
+
+
+def run(*words):
+    main([str(word) for word in words])
+
+
+def refusal(*words):
+    with pytest.raises(SystemExit) as exit:
+        run(*words)
+    return exit.value.code
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [f"{head}_{b}-t" for head in HEADS for b in ("swin", "shuffle")] + ["cascade-rcnn_swin-t"],
+)
+def test_train_resume_test_and_predict(name, tiny_file, shapes, tmp_path):
+    work, out = tmp_path / "run", tmp_path / "out"
+    train = ["train", tiny_file(name), "--data", shapes, "--work-dir", work]
+    run(*train, "--epochs", 1, *QUICK)
+    run(*train, "--epochs", 2, "--resume", *QUICK)
+    assert [entry["iter"] for entry in read(work / "history.json")["val"]] == [3, 6]
+    assert torch.load(work / "last.pth", weights_only=True)["meta"]["epoch"] == 2
+    assert "triangle" in (work / "report.html").read_text()
+
+    run("test", work / "best.pth", "--work-dir", tmp_path / "test")
+    scores = read(tmp_path / "test/metrics.json")
+    assert scores == read(work / "metrics.json")
+    assert ("coco/segm_mAP" in scores, "mIoU" in scores) == ("mask" in name, "uper" in name)
+
+    run("predict", work / "best.pth", shapes / "val", "--out", out)
+    if "upernet" in name:
+        labels = np.array(Image.open(out / "masks/val_001.png"))
+        assert labels.shape == (192, 192)
+        assert labels.max() <= 3
+    else:
+        found = read(out / "predictions.json")
+        assert {entry["file_name"] for entry in found} == {"val_001.png", "val_002.png"}
+        names = {1: "disc", 2: "triangle", 3: "star"}
+        assert all(names[entry["category_id"]] == entry["category_name"] for entry in found)
+
+
+@pytest.mark.parametrize("name", ["mask-rcnn_shuffle-t", "upernet_swin-t"])
+def test_the_stock_apis_run_our_configs_and_agree_with_our_predictor(
+    name, tiny_file, shapes, tmp_path
+):
+    run("train", tiny_file(name), "--data", shapes, "--work-dir", tmp_path, "--epochs", 1, *QUICK)
+    config, checkpoint, image = (
+        str(p) for p in (tmp_path / "config.py", tmp_path / "best.pth", shapes / "val/val_001.png")
+    )
+    ours = swin_mm.Predictor(checkpoint)(image)
+    if "upernet" in name:
+        from mmseg.apis import inference_model, init_model
+
+        stock = inference_model(init_model(config, checkpoint, device="cpu"), image)
+        np.testing.assert_array_equal(stock.pred_sem_seg.data[0], ours.labels)
+    else:
+        from mmdet.apis import inference_detector, init_detector
+
+        stock = inference_detector(init_detector(config, checkpoint, device="cpu"), image)
+        assert len(ours.boxes)
+        np.testing.assert_allclose(stock.pred_instances.bboxes, ours.boxes, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "classes"),
+    [("mask-rcnn_swin-t", "coco", 80), ("upernet_swin-t", "ade20k", 150)],
+)
+def test_real_benchmarks_give_their_classes(name, folder, classes, shared, tmp_path):
+    run("config", name, "--data", shared / "data" / folder, "--out", tmp_path / "flat.py")
+    config = Config.fromfile(tmp_path / "flat.py")
+    assert len(config.train_dataloader.dataset.classes) == classes
+    assert (
+        config.model.get("decode_head") or config.model.roi_head.bbox_head
+    ).num_classes == classes
+
+
+def test_a_written_config_can_be_inherited_and_trained(tiny_file, shapes, tmp_path):
+    run(
+        "config",
+        tiny_file("upernet_swin-t"),
+        "--data",
+        shapes,
+        "--out",
+        tmp_path / "base.py",
+        *QUICK,
+    )
+    (tmp_path / "mine.py").write_text(
+        "_base_ = 'base.py'\nmodel = dict(backbone=dict(shift=False))"
+    )
+    run("train", tmp_path / "mine.py", "--epochs", 1, "--work-dir", tmp_path / "run")
+    assert Config.fromfile(tmp_path / "run/config.py").model.backbone.shift is False
+    run("test", tmp_path / "run/best.pth", "--tta", "--split", "test")
+    assert 0 < read(tmp_path / "run/test/metrics.json")["aAcc"] <= 100
+    assert "exists already" in refusal("config", "upernet_swin-t", "--out", tmp_path / "mine.py")
+
+
+def test_demo(tiny_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "IMAGES", {"train": 4, "val": 1, "test": 2})
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work_dirs/demo").mkdir(parents=True)
+    run("demo", tiny_file("mask-rcnn_swin-t"), "--epochs", 1)
+    found = read(tmp_path / "work_dirs/demo2/predictions/predictions.json")
+    assert {entry["file_name"] for entry in found} == {"test_001.png", "test_002.png"}
+
+
+def test_list_credits_what_it_shows(capsys):
+    run("list")
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()[1:]}
+    assert lines.keys() == catalog.MODELS.keys()
+    assert "box AP 46.0, mask AP 41.6 (Swin authors)" in lines["mask-rcnn_swin-t"]
+
+
+def test_check_exits_non_zero_only_where_training_cannot_start(shapes, tmp_path, capsys):
+    run("check", shapes, "--json")
+    assert json.loads(capsys.readouterr().out)["classes"] == ["disc", "triangle", "star"]
+    shutil.copy(shapes / "val/val_001.png", tmp_path)
+    assert refusal("check", tmp_path, "--json") == 1
+    assert json.loads(capsys.readouterr().out)["problems"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("train upernet_shuffle-t --data {data}", "drive.google.com.*--weights none"),
+        ("train mask-rcnn_swin-t", "data/coco.*--data"),
+        ("train mask-rcnn_swin-t --data nowhere", "nowhere"),
+        ("train mask-rcnn_swin-t --size 300", "need --data"),
+        ("train mask-rcnn_swin-t --data {data} --epochs 0", "--epochs must be at least 1"),
+        ("train mask-rcnn_swin-t --data {data} --weights gone.pth", "gone.pth"),
+        ("train cascade-rcnn_swin-t --data {data} --weights published", "no published weights"),
+        ("test gone.pth", "gone.pth"),
+    ],
+)
+def test_a_mistake_gets_one_message(words, cause, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=f"(?s)^error: .*{cause}"):
+        run(*words.format(data=shapes).split())
