@@ -21,10 +21,10 @@ _TIE = 2e-4  # a mask's bin this near one half may round to either side
 
 
 class _Axis(NamedTuple):
-    """Along one axis, each bin is the sum of `weights[:count]` times the pixels from `first`."""
+    """Along one axis, each bin is the sum of `weights[:length]` times the pixels from `first`."""
 
     first: Tensor  # (RoIs, bins)
-    count: Tensor  # (RoIs, bins)
+    length: Tensor  # (RoIs, bins)
     weights: Tensor  # (RoIs, bins, taps)
 
 
@@ -41,10 +41,10 @@ def _axis(sides: Tensor, bins: int, size: int, sampling_ratio: int) -> _Axis:
     first = at.amin(dim=2).long()
     tap = (at.long() - first[..., None]) * counted
     share, beyond = counted / divisor, at.frac()
-    count = ((tap + 1 + (beyond > 0)) * counted).amax(dim=2)
-    weights = at.new_zeros(*first.shape, int(count.max()) + 2)
+    length = ((tap + 1 + (beyond > 0)) * counted).amax(dim=2)
+    weights = at.new_zeros(*first.shape, int(length.max()) + 2)
     weights.scatter_add_(2, tap, share * (1 - beyond)).scatter_add_(2, tap + 1, share * beyond)
-    return _Axis(first, count, weights)
+    return _Axis(first, length, weights)
 
 
 def _ranges(counts: Tensor, *starts: Tensor) -> list[Tensor]:
@@ -67,7 +67,7 @@ def _taps(rois: Tensor, shape: torch.Size, size: Sequence[int], ratio: int) -> l
         return torch.arange(axis.first.numel()).view_as(axis.first) * axis.weights.shape[2]
 
     # A bin is a few rows of pixels, and a row is a few neighbours.
-    rows, columns = per_bin(y.count[..., None], 0), per_bin(0, x.count[:, None])
+    rows, columns = per_bin(y.length[..., None], 0), per_bin(0, x.length[:, None])
     top = y.first + rois[:, :1].long() * height
     bin_, row, y_tap = _ranges(
         rows, per_bin(top[..., None], 0), per_bin(first_weights(y)[..., None], 0)
@@ -164,8 +164,8 @@ def roi_align(
 
 def _matrix(sides: Tensor, bins: int, size: int) -> tuple[slice, Tensor]:
     """The pixels that any of the RoIs reads along one axis, and (RoIs, bins, pixels) weights."""
-    first, count, weights = _axis(sides, bins, size, 0)
-    low, high, taps = int(first.min()), int((first + count).max()), weights.shape[2]
+    first, length, weights = _axis(sides, bins, size, 0)
+    low, high, taps = int(first.min()), int((first + length).max()), weights.shape[2]
     dense = weights.new_zeros(*first.shape, high - low + taps)
     dense.scatter_(2, first[..., None] - low + torch.arange(taps), weights)
     return slice(low, high), dense[..., : high - low]

@@ -56,6 +56,18 @@ class FastDetector(detectors.TwoStageDetector):
         boxes, scores, labels, masks = self.roi_head.detect(x, proposals, image_size)
         return boxes / scale.repeat(2), scores, labels, masks
 
+    def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:
+        """As mmdet's, which copies every mask of the batch to give the RPN a single class."""
+        if not self.can_detect:
+            return super().loss(batch_inputs, batch_data_samples)
+        unlabelled = [sample.new() for sample in batch_data_samples]
+        for sample in unlabelled:
+            boxes, labels = sample.gt_instances.bboxes, sample.gt_instances.labels
+            sample.gt_instances = InstanceData(bboxes=boxes, labels=torch.zeros_like(labels))
+        x, cfg = self.extract_feat(batch_inputs), self.train_cfg.get("rpn_proposal")
+        losses, proposals = self.rpn_head.loss_and_predict(x, unlabelled, cfg)
+        return losses | self.roi_head.loss(x, proposals, batch_data_samples)
+
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
     ) -> SampleList:

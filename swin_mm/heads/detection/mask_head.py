@@ -1,6 +1,7 @@
 """The mask head."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from mmdet.structures.mask import BitmapMasks
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
+from torch.utils.checkpoint import checkpoint
 
 from swin_mm.ops import dispatch
 from swin_mm.ops.boxes import clip, widened
@@ -67,7 +69,9 @@ class FCNMaskHead(mask_heads.FCNMaskHead):
 
         parts = [x.permute(0, 2, 3, 1), self.conv_logits.weight[..., 0].index_select(0, labels)]
         if dispatch.plain_cpu(x):
-            logits = torch.cat(list(map(project, *(part.split(_CACHED_ROIS) for part in parts))))
+            # `hidden` is nearly half of the head's activations, and cheap to compute again.
+            lean = partial(checkpoint, project, use_reentrant=False) if x.requires_grad else project
+            logits = torch.cat(list(map(lean, *(part.split(_CACHED_ROIS) for part in parts))))
         else:
             logits = project(*parts)
         logits = widened(logits).view(-1, height, width, side, side).transpose(2, 3)

@@ -58,6 +58,7 @@ def _regress(head: Any, boxes: Tensor, deltas: Tensor, labels: Tensor, size: Ten
 class FastRoIHead(nn.Module):
     """What both RoI heads share. Mask R-CNN's is a cascade of one stage."""
 
+    bbox_head: Any
     test_cfg: Any
     train_cfg: Any
 

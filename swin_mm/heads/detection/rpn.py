@@ -89,9 +89,9 @@ class RPNHead(dense_heads.RPNHead):
         proposals = []
         with torch.no_grad():
             for i, sample in enumerate(batch_data_samples):
-                outputs = self([level[i : i + 1] for level in x])
-                size = outputs[0][0].new_tensor(sample.img_shape[:2])
-                boxes, scores = self.propose(*outputs, size, proposal_cfg or self.test_cfg)
+                logits, deltas = self([level[i : i + 1] for level in x])
+                size = logits[0].new_tensor(sample.img_shape[:2])
+                boxes, scores = self.propose(logits, deltas, size, proposal_cfg or self.test_cfg)
                 labels = torch.zeros_like(scores, dtype=torch.long)
                 proposals.append(InstanceData(bboxes=boxes, scores=scores, labels=labels))
         return self._sampled_losses(x, batch_data_samples), proposals

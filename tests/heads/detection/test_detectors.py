@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from swin_mm.errors import UserError
 from swin_mm.heads.detection import roi_heads
 from swin_mm.heads.detection.mask_head import FCNMaskHead
+from swin_mm.openmmlab.config import load_config
 
 MASK, CASCADE, BOXES = "mask-rcnn_swin-t", "cascade-mask-rcnn_swin-t", "cascade-rcnn_swin-t"
 GROUP_NORM = dict(type="GN", num_groups=4)
@@ -201,6 +202,20 @@ def test_float32_agrees_with_mmdet(models, batch):
     data = batch((130, 95, 0), dtype=torch.float32)
     found, expected = (predict(m, *data)[0] for m in models("winograd", torch.float32))
     assert_same_objects(found, expected, 1e-4)
+
+
+def test_rounding_at_the_published_widths(twins):
+    """Four Winograd convolutions in a row, 256 channels wide, in float32."""
+    config = load_config(CASCADE)
+    roi_head = config.model.roi_head
+    roi_head.update(num_stages=1, bbox_head=[roi_head.bbox_head[0] | {"fc_out_channels": 64}])
+    ours, stock = (model.roi_head.eval() for model in twins(config, torch.float32))
+    boxes, masks, labels = torch.randn(32, 256, 7, 7), torch.randn(6, 256, 14, 14), torch.arange(6)
+    with torch.no_grad():
+        found = *ours.bbox_head[0](boxes), ours.mask_head[0].class_logits(masks, labels)
+        expected = *stock.bbox_head[0](boxes), stock.mask_head[0](masks)[labels, labels]
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair, 1e-4)
 
 
 @pytest.mark.parametrize("nothing", ["proposals", "detections"])
