@@ -155,7 +155,7 @@ def compare(name: str, settings: Settings, repeats: int | None, peers: bool) -> 
         theirs = [times[rival] for times in rounds]
         speedup, share = median(theirs) / median(ours), memory[row.ours] / memory[rival]
         limit = row.memory[on_gpu] if rival == "stock" else None
-        same, evidence = True, "other weights"
+        same, evidence = True, "not compared"
         if outputs[row.ours] and outputs[rival]:
             same, evidence = row.check(outputs[row.ours], outputs[rival], tolerance)
         agreed &= same

@@ -18,6 +18,7 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = 
     """A 3×3 convolution with one pixel of zero padding, then ReLU if asked."""
     # What does not fit goes to torch, which says why.
     fits = dispatch.plain_cpu(x) and x.dim() == 4 and weight.shape[1:] == (x.shape[1], 3, 3)
+    fits = fits and (bias is None or bias.shape == weight.shape[:1])
     if fits and weight.dtype == x.dtype and (side := dispatch.winograd_tile(x, len(weight))):
         from swin_mm.ops import winograd  # loads numba
 
@@ -122,6 +123,7 @@ def accelerate(module: Module) -> Module:
     for layer in module.modules():
         if type(layer) is nn.Conv2d:
             layer.__class__ = Conv2d
+    block: Any
     for block in module.modules():
         if (
             type(block).__module__ == "mmcv.cnn.bricks.conv_module"
@@ -129,5 +131,5 @@ def accelerate(module: Module) -> Module:
             and block.order == ("conv", "norm", "act")
             and not block.with_explicit_padding
         ):
-            block.__class__ = _fused_class(type(block))
+            block.__class__ = _fused_class(block.__class__)
     return module

@@ -6,6 +6,8 @@ Costs are multiply-adds per pair of input and output channels, so they compare a
 import torch
 from torch import Tensor
 
+from swin_mm.ops.host import shares_threads
+
 LANES = 64  # channels that the CPU kernels handle at a time: eight AVX2 registers
 MAX_THREADS = 32  # beyond it, a strip no longer gives every thread a matrix product
 
@@ -36,7 +38,7 @@ def uses_kernels(x: Tensor, *channels: int) -> bool:
         plain_cpu(x)
         and x.numel() > 0
         and all(count % LANES == 0 for count in channels)
-        and torch.get_num_threads() <= MAX_THREADS
+        and torch.get_num_threads() <= (MAX_THREADS if shares_threads() else 2)
     )
 
 

@@ -26,6 +26,11 @@ def _openmp_launcher() -> Callable | None:
     return launch
 
 
+def shares_threads() -> bool:
+    """Whether `parallel_for` can use more than the calling thread."""
+    return _openmp_launcher() is not None
+
+
 def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> None:
     """Call `kernel(start, stop, *arguments)` over `range(count)`, on torch's own threads.
 

@@ -13,10 +13,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 from numpy import ndarray
 
 from swin_mm.ops.dispatch import LANES
+
+intrinsic: Any = numba.extending.intrinsic  # its stubs count the typing context as an argument
 
 
 class Vector(types.Type):
@@ -90,7 +92,7 @@ def _relu(_: Any, vector: Any) -> tuple:
 
 
 def _kernel(function: Callable) -> Callable:
-    options = {"nogil": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:  # no writable folder for the cache, as in a read-only container

@@ -11,7 +11,7 @@ from mmcv.cnn import ConvModule
 from torch import nn
 
 from swin_mm.ops import dispatch, host, winograd
-from swin_mm.ops.conv import Conv2d, accelerate
+from swin_mm.ops.conv import Conv2d, accelerate, conv3x3
 
 
 def error(ours, stock):
@@ -106,7 +106,9 @@ def test_no_rois_give_zero_gradients():
     assert not block.conv.weight.grad.any()
 
 
-def test_wrong_channels_get_torchs_message():
+def test_wrong_shapes_get_torchs_message():
+    with pytest.raises(RuntimeError, match="expected bias"):
+        conv3x3(torch.randn(1, 64, 32, 32), torch.randn(64, 64, 3, 3), torch.randn(8))
     with pytest.raises(RuntimeError, match="expected input"):
         Conv2d(64, 64, 3, padding=1)(torch.randn(1, 128, 32, 32))
 

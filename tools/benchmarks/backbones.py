@@ -16,6 +16,7 @@ class _Peer(nn.Module):
     def __init__(self, library: str, size: tuple[int, int], config: Any) -> None:
         super().__init__()
         self.library, depths, heads = library, list(config.depths), list(config.num_heads)
+        options: dict[str, Any]
         common = {"embed_dim": config.embed_dims, "depths": depths, "num_heads": heads}
         if library == "timm":
             import timm

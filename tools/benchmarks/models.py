@@ -17,6 +17,12 @@ from benchmarks.harness import Settings, Workload
 from swin_mm.openmmlab.config import load_config, task_of
 
 DETECTION_SIZE, SEGMENTATION_SIZE = (800, 1216), (512, 512)
+_GAINS = {
+    "_reg.": 0.05,
+    "fc_cls.": 2.8,
+    "_head.": 1.4,
+    "": 0.7,
+}  # by the first part that a name has
 _OBJECTS = 7  # in an image, as in COCO
 
 
@@ -52,7 +58,7 @@ def build(config: dict, device: torch.device) -> Any:
         if weight.dim() == 1:
             weight.copy_(0.05 * noise + name.endswith("weight"))
         else:
-            gain = 0.05 if "_reg." in name else 1.4 if "_head." in name else 0.7
+            gain = next(gain for part, gain in _GAINS.items() if part in name)
             weight.copy_(noise * gain / weight[0].numel() ** 0.5)
     return module.to(device)
 
@@ -143,7 +149,7 @@ class Prediction(_WholeModel):
         if name == "OpenVINO":
             inputs = self.batch()["inputs"]
             network = openvino.convert_model(self.model, example_input=inputs, input=inputs.shape)
-            options = {"INFERENCE_NUM_THREADS": settings.threads}
+            options: dict[str, Any] = {"INFERENCE_NUM_THREADS": settings.threads}
             options["INFERENCE_PRECISION_HINT"] = "bf16" if settings.amp else "f32"
             self.compiled = openvino.compile_model(network, "CPU", options)
 

@@ -18,23 +18,25 @@ from swin_mm.registry import MODELS
 class LazyPixelData(PixelData):
     """PixelData whose `data` is computed when it is first read."""
 
+    _data_fields: set[str]
+
     @classmethod
     def of(cls, compute: Callable[[], Tensor]) -> "LazyPixelData":
         lazy = cls()
         lazy._data_fields.add("data")
-        vars(lazy)["_compute"] = compute
+        lazy.__dict__["_compute"] = compute
         return lazy
 
     def __getattr__(self, name: str) -> Tensor:
-        if name != "data" or "_compute" not in vars(self):
+        if name != "data" or "_compute" not in self.__dict__:
             raise AttributeError(name)
-        vars(self)["data"] = vars(self)["_compute"]()
-        del vars(self)["_compute"]
+        self.__dict__["data"] = self.__dict__["_compute"]()
+        del self.__dict__["_compute"]
         return self.data
 
     def to_dict(self) -> Mapping:
         """The evaluator converts every result, so this waits to be read as well."""
-        return _Fields(self) if "_compute" in vars(self) else super().to_dict()
+        return _Fields(self) if "_compute" in self.__dict__ else super().to_dict()
 
 
 class _Fields(Mapping):

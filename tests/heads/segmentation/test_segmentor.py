@@ -73,6 +73,14 @@ def test_predictions_equal_mmsegs(build, options):
     assert_close(ours.logits(images), stock(images, mode="tensor"))
 
 
+def test_a_trace_is_right_at_other_sizes(build):
+    ours, stock = build(channels=64)
+    traced = torch.jit.trace(ours, torch.randn(1, 3, 192, 192), check_trace=False)
+    for size in [(128, 64), (45, 270)]:
+        image = torch.randn(1, 3, *size)
+        assert_close(traced(image), stock(image))
+
+
 def test_logits_are_resized_only_when_read(build, monkeypatch):
     (ours, stock), image, calls = build(), torch.randn(1, 3, 70, 90), []
     expected = stock.predict(image)[0].seg_logits.data
