@@ -24,7 +24,7 @@ intrinsic: Callable[[Callable], Callable] = extending.intrinsic  # callers omit 
 
 def inline(function: Callable) -> Callable:
     """A helper that is compiled into the kernels that call it."""
-    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    options: Any = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
     return numba.njit(**options)(function)
 
 
