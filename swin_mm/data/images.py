@@ -62,7 +62,7 @@ def probe_image(path: Path) -> ImageInfo:
         width, height = image.size
         if pending_orientation(image) > 4:
             width, height = height, width
-        file = image.fp
+        file = image.fp  # type: ignore[attr-defined]
         assert file is not None
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - 1024, 0))

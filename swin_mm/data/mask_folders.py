@@ -50,7 +50,8 @@ def find_pairs(folder: Folder) -> dict[str, list[str]]:
         for name in names
         if name in endings or (in_mask_folder[name] and posixpath.dirname(name) not in homes)
     }
-    by_stem, by_words = defaultdict(list), defaultdict(list)
+    by_stem: dict[tuple[str, tuple[str, ...] | None], list[str]] = defaultdict(list)
+    by_words = defaultdict(list)
     for name in names:
         if name not in masks:
             by_stem[_image_stem(name), _place(posixpath.dirname(name))].append(name)
