@@ -77,12 +77,21 @@ def draw_instances(
             (left, top, right, bottom), outline=colours[labels[i]], width=font_sizes[i] // 6
         )
 
+    # In a crowd, the best instances get captions and the rest keep only their outlines.
     taken = np.empty((0, 4))
-    for i in order:
-        text = classes[labels[i]] if scores is None else f"{classes[labels[i]]} {scores[i]:.2f}"
+    for i in order if scores is None else np.argsort(scores)[::-1].tolist():
+        text = classes[labels[i]]
+        if scores is not None:
+            text = (
+                f"{text} {scores[i]:.2f}"
+                if len(classes) > 1 or not len(taken)
+                else f"{scores[i]:.2f}"
+            )
         font, margin = _font(font_sizes[i]), font_sizes[i] / 4
         size = font.getlength(text) + 2 * margin, font_sizes[i] + margin
         place = _place_caption(corners[i], size, picture.size, taken)
+        if place is None:
+            continue
         taken = np.vstack([taken, place])
         colour = colours[labels[i]]
         ink = "black" if np.dot(colour, (0.299, 0.587, 0.114)) > 140 else "white"
@@ -191,22 +200,16 @@ def _paint_mask(
 
 def _place_caption(
     box: np.ndarray, size: tuple[float, float], bounds: tuple[int, int], taken: np.ndarray
-) -> np.ndarray:
-    """The xyxy place at the edge of a box, inside the picture, that hides least of `taken`."""
+) -> np.ndarray | None:
+    """An xyxy place at a box's corner, inside the picture and clear of those `taken`, if any."""
     width, height = size
-    starts = np.array(
-        [
-            (x, y)
-            for x in (box[0], box[2] - width)
-            for y in (box[1] - height, box[1], box[3] - height, box[3])
-        ]
-    )
+    starts = np.array([(x, y) for y in (box[1] - height, box[3]) for x in (box[0], box[2] - width)])
     starts = np.minimum(starts, np.subtract(bounds, size)).clip(0)
     places = np.hstack([starts, starts + size])
     shared = np.minimum(places[:, None, 2:], taken[:, 2:]) - np.maximum(
         places[:, None, :2], taken[:, :2]
     )
-    return places[shared.clip(0).prod(axis=2).sum(axis=1).argmin()]
+    return next(iter(places[~(shared > 0).all(axis=2).any(axis=1)]), None)
 
 
 def _legend(

@@ -67,3 +67,13 @@ def test_tiny_and_huge_images_are_drawn_to_scale(shape, size, monkeypatch):
         assert picture.size == size
         assert picture.getpixel((size[0] // 2 - 8, size[1] // 2)) == (100, 100, 100)
         assert picture.getpixel((size[0] // 2 + 8, size[1] // 2)) == (150, 50, 50)
+
+
+def test_captions_in_a_crowd_go_to_the_best_and_leave_the_object_visible():
+    def draw(scores):
+        boxes, labels = [[300, 200, 330, 230]] * len(scores), [0] * len(scores)
+        return np.array(draw_instances(GREY, boxes, labels, ["balloon", "kite"], scores=scores))
+
+    crowd = draw([0.4, 0.9, 0.5, 0.8, 0.6])
+    assert np.array_equal(crowd, draw([0.9, 0.8]))
+    assert (crowd[203:227, 303:327] == 100).all()
