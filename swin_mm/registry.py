@@ -33,6 +33,5 @@ BACKBONES = MODELS
 DATASETS = LazyRegistry(root.DATASETS, "swin_mm.data")
 TRANSFORMS = LazyRegistry(root.TRANSFORMS, "swin_mm.data")
 METRICS = LazyRegistry(root.METRICS, "swin_mm.training")
-HOOKS = LazyRegistry(root.HOOKS, "swin_mm.training.identity")
 OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(root.OPTIM_WRAPPER_CONSTRUCTORS, "swin_mm.training.decay")
 RUNNERS = LazyRegistry(root.RUNNERS, "swin_mm.training")

@@ -14,7 +14,6 @@ from swin_mm.errors import UserError
 from swin_mm.training.pipelines import Step, use_data
 
 _GROUP_NORM = dict(type="GN", num_groups=32)
-_NEAR_IDENTITY = dict(type="swin_mm.NearIdentityHook")
 _MIRRORED = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 # What the published recipes hold beside the sections that are rewritten here.
 _OUTDATED = (
@@ -61,9 +60,6 @@ def fine_tune(
         checkpoint=dict(type="CheckpointHook", interval=interval),
         logger=dict(type="LoggerHook", interval=min(50, steps_per_epoch)),
     )
-    if data.task != "semantic":
-        hooks = [hook for hook in config.get("custom_hooks") or [] if hook != _NEAR_IDENTITY]
-        config.custom_hooks = [*hooks, _NEAR_IDENTITY]
     config.runner_type, config.val_loss = "swin_mm.Runner", True
 
 
@@ -76,10 +72,8 @@ def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
     # ends before a per-pixel classifier can give confident logits.
     if config.model.get("decode_head"):
         rates["conv_seg"] = 10.0
-    else:
-        rates["shared_fcs.0"] = 0.3  # its 12,544 inputs all move its outputs at once
-        if config.model.roi_head.get("mask_head"):
-            rates["conv_logits"] = 5.0
+    elif config.model.roi_head.get("mask_head"):
+        rates["conv_logits"] = 5.0
     config.optim_wrapper = dict(
         type="OptimWrapper",
         constructor="swin_mm.NoDecayConstructor",
@@ -192,7 +186,7 @@ def _adapt_detector(
         proposals.update(nms_pre=max(1000, 8 * most), max_per_img=max(300, 4 * most))
     model.test_cfg.rcnn.max_per_img = max(100, math.ceil(1.5 * most))
 
-    scale, ratios = (size, size), (round(0.6 - 0.1 * strength, 2), round(1.1 + 0.5 * strength, 2))
+    scale, ratios = (size, size), (round(0.9 - 0.35 * strength, 2), round(1.1 + 0.6 * strength, 2))
     augment = [
         dict(type="RandomResize", scale=scale, ratio_range=ratios, keep_ratio=True),
         dict(type="RandomCrop", crop_size=scale, recompute_bbox=True, allow_negative_crop=True),
@@ -202,12 +196,12 @@ def _adapt_detector(
 
 
 def _anchor_scales(images: list[Sample], size: int) -> list[int]:
-    """Stride 4 reaches down to half the small objects' size, and stride 64 up to the large."""
+    """Two sizes a level: stride 4 must reach the small objects, and stride 64 the large."""
     sides = [
         math.sqrt((x2 - x1) * (y2 - y1)) * size / max(image.width, image.height)
         for image in images
         for x1, y1, x2, y2 in (instance.box for instance in image.objects)
     ]
     small, large = np.percentile(sides, [5, 95])
-    low = int(np.clip(round(small / 8), 2, 6))
-    return [low, int(np.clip(round(large / 64), math.ceil(1.5 * low), 12))]
+    low = int(np.clip(round(small / 4), 2, 8))
+    return [low, int(np.clip(round(large / 64), math.ceil(1.4 * low), 12))]
