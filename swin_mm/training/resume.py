@@ -87,7 +87,7 @@ def restore(runner: "Runner", saved: dict[str, Any]) -> None:
 
 def _read(source: str | Path) -> dict[str, Any]:
     checkpoint = weights.read_checkpoint(source)
-    if "progress" not in checkpoint or "optimizer" not in checkpoint:
+    if "swin_mm" not in checkpoint["meta"] or not checkpoint.keys() >= {"progress", "optimizer"}:
         raise UserError(
             f"there is nothing to resume in {source}: it has weights only, not the state of a "
             "swin_mm run. Resume from a last.pth, or start a new run from it with --weights (in a "

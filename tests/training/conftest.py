@@ -77,6 +77,8 @@ def run_config(tiny_config, boxes_data, one_thread):
     @cache
     def base(name):
         config = tiny_config(name)
+        if "swin" in name:
+            config.model.backbone.depths = [2, 1, 1, 1]
         if name.startswith("upernet"):
             prefix = dict(img_path="images", seg_map_path="masks")
             dataset = dict(common, type="BaseSegDataset", img_suffix=".png", data_prefix=prefix)

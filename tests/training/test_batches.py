@@ -17,6 +17,7 @@ class Draws:
     """A dataset whose items are their index and a draw from each random generator."""
 
     loads = 0
+    metainfo = dict(classes=("rare", "common"))
 
     def __init__(self, size):
         self.size = size
@@ -29,6 +30,9 @@ class Draws:
         return dict(
             index=index, draw=str((random.random(), np.random.rand(), torch.rand(1).item()))
         )
+
+    def get_cat_ids(self, index):
+        return [min(index, 1)]
 
     def get_data_info(self, index):
         return dict(width=1 + index % 2 * 2, height=2)
@@ -88,6 +92,11 @@ def test_batches_keep_their_aspect_ratio_groups():
     grouped = dict(type="mmdet.AspectRatioBatchSampler")
     for step in loader(24, step=8, batch_sampler=grouped).plan(0, 6):
         assert all(len({index % 2 for index in batch.indices}) == 1 for batch in step)
+
+
+def test_a_class_aware_sampler_still_balances_the_classes():
+    steps = loader(20, step=4, sampler=dict(type="mmdet.ClassAwareSampler")).plan(0, 5)
+    assert [*chain(*map(images, steps))].count(0) == 10
 
 
 def test_resuming_at_iteration_1000_loads_only_its_two_images():

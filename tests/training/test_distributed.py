@@ -30,7 +30,7 @@ SETTINGS = {
 QUICK = [
     ("upernet_shuffle-t", "checkpointed"),
     ("cascade-mask-rcnn_swin-t", "empty"),
-    ("mask-rcnn_swin-t", "frozen"),
+    ("upernet_swin-t", "frozen"),
 ]
 MATRIX = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)

@@ -76,6 +76,16 @@ def test_a_short_run_extended_elsewhere_equals_the_long_one(
     results(tmp_path / "long").assert_same_as(finished_run())
 
 
+def test_a_moving_average_and_clipping_resume_exactly(run_config, results, tripwire, tmp_path):
+    options = {"custom_hooks": [dict(type="EMAHook", momentum=0.3)], "train_cfg.max_iters": 4}
+    config = run_config(options=options | {"optim_wrapper.clip_grad.max_norm": 0.1})
+    training_runner(config, work_dir=tmp_path / "a").train()
+    with pytest.raises(Crash):
+        tripwire(training_runner(config, work_dir=tmp_path / "b"), "after_val", 3, crash).train()
+    training_runner(config, work_dir=tmp_path / "b", resume=True).train()
+    results(tmp_path / "b").assert_same_as(results(tmp_path / "a"))
+
+
 def test_a_run_that_saved_nothing_starts_again_from_its_own_weights(
     run_config, finished_run, tripwire, tmp_path
 ):
