@@ -24,8 +24,7 @@ class SingleRoIExtractor(roi_extractors.SingleRoIExtractor):
         self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:
         if not self.is_plain or roi_scale_factor is not None:
-            # mmcv's compiled kernels assume channels-first memory.
-            return super().forward([x.contiguous() for x in feats], rois, roi_scale_factor)
+            return super().forward(feats, rois, roi_scale_factor)
         layer = self.roi_layers[0]
         # An inverted box has no size, and so a level that is out of range.
         levels = self.map_roi_levels(rois, len(feats)).clamp(0, len(feats) - 1)
