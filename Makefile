@@ -16,6 +16,7 @@ test-gpu: .venv/.installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
 	$(BIN)/pytest tests/cuda
 	$(BIN)/python tools/benchmark.py --device cuda
+	$(BIN)/python tools/benchmark.py --device cuda --attention triton
 
 # mmengine asks for the desktop OpenCV, which needs libGL. The headless build runs anywhere.
 define install

@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import SUPPRESS, ArgumentParser
 from dataclasses import fields
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -137,5 +138,7 @@ def main(argv: list[str] | None = None) -> None:
     for option in arguments.keys() & {option.name for option in fields(data.ReadOptions)}:
         arguments["data_options"][option] = arguments.pop(option)
     own: dict[str, Any] = {"list": _list, "check": _check, "config": _config, "predict": _predict}
+    if isinstance(sys.stdout, TextIOWrapper):  # class and file names may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     with reporting():
         (own.get(name) or getattr(swin_mm, name))(**arguments)

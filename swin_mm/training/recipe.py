@@ -64,7 +64,7 @@ def fine_tune(
 
 
 def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
-    """AdamW, a linear warm-up and a linear decay. Longer runs take smaller steps."""
+    """AdamW, a warm-up and a decay to zero. Longer runs take smaller steps."""
     rate = 6e-4 * math.sqrt(min(batch_size, 16) / 2) * min(1.0, (200 / steps) ** 0.25)
     pretrained = config.get("load_from") or config.model.backbone.get("init_cfg")
     rates = {"backbone": 0.25 if pretrained else 1.0}
@@ -81,10 +81,11 @@ def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
         paramwise_cfg=dict(custom_keys={key: dict(lr_mult=mult) for key, mult in rates.items()}),
         clip_grad=dict(max_norm=1.0),
     )
+    power = 1.0 if config.model.get("decode_head") else 0.5  # detectors need the rate for longer
     warm_up = int(np.clip(steps // 12, 2, 500))
     config.param_scheduler = [
         dict(type="LinearLR", start_factor=1 / warm_up, by_epoch=False, end=warm_up),
-        dict(type="PolyLR", power=1.0, by_epoch=False),  # ends with the run
+        dict(type="PolyLR", power=power, by_epoch=False),  # ends with the run
     ]
 
 
@@ -180,6 +181,11 @@ def _adapt_detector(
     # Caps follow the data, so that crowded images lose nothing.
     most = max(len(image.objects) for split in data.splits.values() for image in split)
     usual = float(np.mean([len(image.objects) for image in images]))
+    if any(
+        i.crowd or (data.task == "instance" and not i.mask) for m in images for i in m.instances
+    ):
+        for stage in [model.train_cfg.rpn, *_each(model.train_cfg.rcnn)]:
+            stage.assigner.ignore_iof_thr = 0.5  # ignored regions are not background
     for stage in _each(model.train_cfg.rcnn):
         stage.sampler.num = int(np.clip(16 * usual, 128, 512))
     for proposals in (model.train_cfg.rpn_proposal, model.test_cfg.rpn):

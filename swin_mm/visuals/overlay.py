@@ -87,7 +87,7 @@ def draw_instances(
                 if len(classes) > 1 or not len(taken)
                 else f"{scores[i]:.2f}"
             )
-        font, margin = _font(font_sizes[i]), font_sizes[i] / 4
+        font, margin = font_of(font_sizes[i]), font_sizes[i] / 4
         size = font.getlength(text) + 2 * margin, font_sizes[i] + margin
         place = _place_caption(corners[i], size, picture.size, taken)
         if place is None:
@@ -166,7 +166,7 @@ def _font_size(canvas: np.ndarray) -> int:
 
 
 @lru_cache(maxsize=64)
-def _font(size: int) -> ImageFont.FreeTypeFont:
+def font_of(size: int) -> ImageFont.FreeTypeFont:
     # Pillow's own font has few letters beyond ASCII.
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
 
@@ -216,7 +216,7 @@ def _legend(
     entries: Sequence[tuple[str, tuple[int, ...]]], width: int, font_size: int
 ) -> Image.Image:
     """Swatches and names in as many columns as fit `width`; wider only if a single name is."""
-    font, gap, row = _font(font_size), font_size // 2, round(font_size * 1.5)
+    font, gap, row = font_of(font_size), font_size // 2, round(font_size * 1.5)
     column = math.ceil(max(font.getlength(text) for text, _ in entries)) + font_size + 3 * gap
     per_row = max(1, (width - gap) // column)
     size = max(width, column + gap), math.ceil(len(entries) / per_row) * row + 2 * gap

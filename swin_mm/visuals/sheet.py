@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from swin_mm.data import Description, Sample, geometry, load_image
 from swin_mm.errors import UserError
-from swin_mm.visuals.overlay import MIN_SIDE, _font, draw_instances, draw_label_map
+from swin_mm.visuals.overlay import MIN_SIDE, font_of, draw_instances, draw_label_map
 
 COLUMNS = 4
 ROWS = {"train": 2, "val": 1, "test": 1}
@@ -80,5 +80,5 @@ def _tile(description: Description, sample: Sample, split: str) -> Image.Image:
     tile.paste(picture, (0, _CAPTION))
     name = " ".join(sample.path.name.split())
     name = name if len(name) <= 44 else f"{name[:28]}…{name[-14:]}"
-    ImageDraw.Draw(tile).text((0, 2), f"{split}: {name}", "black", _font(14))
+    ImageDraw.Draw(tile).text((0, 2), f"{split}: {name}", "black", font_of(14))
     return tile

@@ -8,4 +8,6 @@ tta_pipeline[1].transforms[0] = [
     dict(type="Resize", scale=(int(2048 * ratio), int(512 * ratio)), keep_ratio=True)
     for ratio in _base_.img_ratios
 ]
+val_evaluator = dict(type="swin_mm.IoUMetric")
+test_evaluator = dict(type="swin_mm.IoUMetric")
 best_metric = "mIoU"
