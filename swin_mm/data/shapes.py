@@ -18,7 +18,8 @@ def write_shapes(root: Path, counts: dict[str, int]) -> None:
     categories = [dict(id=i + 1, name=name) for i, name in enumerate(_OUTLINES)]
     for split, count in counts.items():
         (root / split).mkdir(parents=True, exist_ok=True)
-        images, annotations = [], []
+        images: list[dict] = []
+        annotations: list[dict] = []
         for number in range(1, count + 1):
             image, objects = _scene(random)
             name = f"{split}_{number:03}.png"
@@ -46,7 +47,8 @@ def _scene(random: np.random.Generator) -> tuple[Image.Image, list[tuple[int, np
     blots = Image.fromarray(random.integers(20, 110, (5, 5, 3), np.uint8))
     image = blots.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
     owners = Image.new("L", image.size)  # which shape shows at each pixel, from 1
-    labels, placed = [], np.empty((0, 3))
+    labels: list[int] = []
+    placed = np.empty((0, 3))  # x, y, radius
     for _ in range(8):
         radius = random.uniform(0.09, 0.2) * _SIDE
         centre = random.uniform(radius, _SIDE - radius, 2)

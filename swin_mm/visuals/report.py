@@ -23,10 +23,7 @@ _AP_COLUMNS = ("mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l")
 
 def write_report(folder: Path, title: str) -> Path:
     """Write `folder`/report.html from whichever of metrics, history and details.json exist."""
-    metrics, history, details = (
-        json.loads(path.read_bytes()) if path.is_file() else {}
-        for path in (folder / f"{name}.json" for name in ("metrics", "history", "details"))
-    )
+    metrics, history, details = (_read(folder, name) for name in ("metrics", "history", "details"))
     page: dict[str, Any] = dict(
         title=title, charts=_history_charts(history), scores=metrics, digits=3
     )
@@ -42,6 +39,11 @@ def write_report(folder: Path, title: str) -> Path:
     path = folder / "report.html"
     path.write_text(pages.get_template("report.html").render(page), "utf-8", errors="replace")
     return path
+
+
+def _read(folder: Path, name: str) -> dict[str, Any]:
+    path = folder / f"{name}.json"
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _embed(data: bytes, kind: str) -> str:
@@ -66,9 +68,14 @@ def _history_charts(history: dict[str, Any]) -> dict[str, str]:
     if not train:
         return {}
 
+    # Entries count whole epochs, and a loss is drawn at each step.
+    steps = max(entry["iter"] / entry["epoch"] for entry in train)
+
     def line(entries: list[dict], key: str, **style: Any) -> list[tuple[Any, Any, dict]]:
-        points = [(e["epoch"], e[key]) for e in entries if e.get(key) is not None]
-        return [(*np.transpose(points), style)] if points else []
+        known = [entry for entry in entries if entry.get(key) is not None]
+        return (
+            [([e["iter"] / steps for e in known], [e[key] for e in known], style)] if known else []
+        )
 
     losses = line(train, "loss", label="training", linewidth=1)
     losses += line(val, "loss", label="validation", marker="o")

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from swin_mm.data import Description, Sample, geometry, load_image
 from swin_mm.errors import UserError
-from swin_mm.visuals.overlay import MIN_SIDE, font_of, draw_instances, draw_label_map
+from swin_mm.visuals.overlay import MIN_SIDE, draw_instances, draw_label_map, font_of
 
 COLUMNS = 4
 ROWS = {"train": 2, "val": 1, "test": 1}
