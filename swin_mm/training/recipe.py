@@ -164,8 +164,6 @@ def _adapt_detector(
     for head in _each(roi_head.get("mask_head")):
         head.num_classes = len(data.classes)
         _use_group_norm(head, "mask_head", start)
-        if head.type == "swin_mm.FCNMaskHead":
-            head.logit_std = 0.01  # the stock draw gives a few classes huge logits
     for head in _each(roi_head.bbox_head):
         head.update(num_classes=len(data.classes), reg_decoded_bbox=True)
         head.loss_bbox = dict(type="GIoULoss", loss_weight=10.0)

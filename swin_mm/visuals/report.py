@@ -73,9 +73,8 @@ def _history_charts(history: dict[str, Any]) -> dict[str, str]:
 
     def line(entries: list[dict], key: str, **style: Any) -> list[tuple[Any, Any, dict]]:
         known = [entry for entry in entries if entry.get(key) is not None]
-        return (
-            [([e["iter"] / steps for e in known], [e[key] for e in known], style)] if known else []
-        )
+        epochs = [entry["iter"] / steps for entry in known]
+        return [(epochs, [entry[key] for entry in known], style)] if known else []
 
     losses = line(train, "loss", label="training", linewidth=1)
     losses += line(val, "loss", label="validation", marker="o")

@@ -27,21 +27,16 @@ _CACHED_ROIS = 8  # whose upsampled features stay in a CPU's cache
 
 @MODELS.register_module()
 class FCNMaskHead(mask_heads.FCNMaskHead):
-    """mmdet's mask head, which can also compute just the one class that each RoI needs.
+    """mmdet's mask head, which can also compute just the one class that each RoI needs."""
 
-    `logit_std` draws the last layer's weights from N(0, logit_std²). mmdet's draw grows as the
-    classes get fewer, which starts a small dataset with huge logits.
-    """
-
-    def __init__(self, *args: Any, logit_std: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.logit_std = logit_std
         accelerate(self.convs)
 
     def init_weights(self) -> None:
         super().init_weights()
-        if self.logit_std is not None:
-            nn.init.normal_(self.conv_logits.weight, std=self.logit_std)
+        # mmdet's draw grows as the classes get fewer, and starts a small dataset with huge logits.
+        nn.init.normal_(self.conv_logits.weight, std=0.01)
 
     @property
     def scores_one_class(self) -> bool:

@@ -180,14 +180,11 @@ def test_the_savings_apply_to_the_published_heads(models, batch):
     assert flops[0] < 0.1 * flops[1]
 
 
-def test_logit_std_sets_the_initial_mask_weights():
+def test_few_classes_start_with_small_mask_logits():
     torch.manual_seed(0)
-    for logit_std, expected in [(0.01, 0.01), (None, 1.0)]:  # mmdet's is sqrt(2 / classes)
-        head = FCNMaskHead(
-            0, loss_mask=dict(type="mmdet.L1Loss"), num_classes=2, logit_std=logit_std
-        )
-        head.init_weights()
-        assert head.conv_logits.weight.std().item() == pytest.approx(expected, rel=0.15)
+    head = FCNMaskHead(0, loss_mask=dict(type="mmdet.L1Loss"), num_classes=2)
+    head.init_weights()
+    assert head.conv_logits.weight.std().item() == pytest.approx(0.01, rel=0.15)  # mmdet's is 1
 
 
 def test_trains_on_polygons(models, batch):
