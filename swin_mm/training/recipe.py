@@ -93,7 +93,7 @@ def _use_group_norm(part: dict, name: str, start: Mapping[str, Any] | None) -> N
     """Fresh layers get GroupNorm, which suits small batches; trained ones stay as they are."""
     keys = [key for key in (start or {}).get("state_dict", ()) if name in key]
     if not keys or any(".gn." in key for key in keys):
-        width = part.get("channels") or part.get("conv_out_channels") or part["out_channels"]
+        width = part.get("conv_out_channels") or part["out_channels"]
         part["norm_cfg"] = _GROUP_NORM | dict(num_groups=math.gcd(32, max(width // 2, 1)))
 
 
