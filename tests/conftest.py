@@ -5,12 +5,19 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers share the cores
 
 import pytest
 from hypothesis import settings
+from mmengine.registry import DefaultScope
 
 from swin_mm.data.shapes import write_shapes
 from swin_mm.openmmlab.config import load_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_default_scope():
+    """A runner leaves its scope set for the whole process; each file starts without one."""
+    DefaultScope._instance_dict.clear()
 
 
 @pytest.fixture(scope="session")
