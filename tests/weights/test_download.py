@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,9 @@ import huggingface_hub
 import pytest
 import torch
 
-from swin_mm import UserError
+from swin_mm import UserError, catalog, train
+from swin_mm.cli import main
+from swin_mm.registry import MODELS
 from swin_mm.weights import dataset_meta, download, read_checkpoint
 
 
@@ -134,3 +137,35 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(source, offline):
     with pytest.raises(UserError, match="does not exist"):
         read_checkpoint(source)
     assert offline == []
+
+
+def test_a_models_name_fetches_its_published_weights_once(
+    server, tiny_file, tiny_config, shapes, tmp_path, monkeypatch
+):
+    model = MODELS.parent.build(dict(tiny_config("mask-rcnn_swin-t").model, _scope_="mmdet"))
+    contents = {"state_dict": model.state_dict(), "meta": {"CLASSES": ("cat", "dog", "hen")}}
+    torch.save(contents, buffer := io.BytesIO())
+    server.files["/tiny.pth"] = buffer.getvalue()
+    entry = catalog.Model(tiny_file("mask-rcnn_swin-t"), 0, weights=f"{server.url}/tiny.pth")
+    monkeypatch.setitem(catalog.MODELS, "mask-rcnn_swin-t", entry)
+
+    main(["predict", "mask-rcnn_swin-t", str(shapes / "test"), "--out", str(tmp_path / "out")])
+    names = {
+        e["category_name"] for e in json.loads((tmp_path / "out/predictions.json").read_text())
+    }
+    assert names
+    assert names <= {"cat", "dog", "hen"}
+
+    frozen = {"optim_wrapper.optimizer.lr": 0.0}
+    run = train(
+        "mask-rcnn_swin-t",
+        shapes,
+        weights="published",
+        epochs=1,
+        size=64,
+        cfg_options=frozen,
+        work_dir=tmp_path / "run",
+    )
+    key = "roi_head.bbox_head.shared_fcs.0.weight"
+    assert read_checkpoint(run.checkpoint)["state_dict"][key].equal(contents["state_dict"][key])
+    assert server.asked == ["/tiny.pth"]
