@@ -65,12 +65,16 @@ def fine_tune(
 
 def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
     """AdamW, a warm-up and a decay to zero. Longer runs take smaller steps."""
-    rate = 6e-4 * math.sqrt(min(batch_size, 16) / 2) * min(1.0, (200 / steps) ** 0.25)
-    pretrained = config.get("load_from") or config.model.backbone.get("init_cfg")
-    rates = {"backbone": 0.25 if pretrained else 1.0}
+    semantic = bool(config.model.get("decode_head"))
+    rate, backbone = 6e-4, 0.25
+    if not (config.get("load_from") or config.model.backbone.get("init_cfg")):
+        # From random weights, UPerNet is unstable at that rate; the detectors are not.
+        rate, backbone = (1.4e-4, 0.5) if semantic else (rate, 1.0)
+    rate *= math.sqrt(min(batch_size, 16) / 2) * min(1.0, (200 / steps) ** 0.25)
+    rates = {"backbone": backbone}
     # Adam moves a weight by about the learning rate a step. At the common rate, a short run
     # ends before a per-pixel classifier can give confident logits.
-    if config.model.get("decode_head"):
+    if semantic:
         rates["conv_seg"] = 10.0
     elif config.model.roi_head.get("mask_head"):
         rates["conv_logits"] = 5.0
@@ -81,7 +85,7 @@ def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
         paramwise_cfg=dict(custom_keys={key: dict(lr_mult=mult) for key, mult in rates.items()}),
         clip_grad=dict(max_norm=1.0),
     )
-    power = 1.0 if config.model.get("decode_head") else 0.5  # detectors need the rate for longer
+    power = 1.0 if semantic else 0.5  # detectors need the rate for longer
     warm_up = int(np.clip(steps // 12, 2, 500))
     config.param_scheduler = [
         dict(type="LinearLR", start_factor=1 / warm_up, by_epoch=False, end=warm_up),
