@@ -3,6 +3,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+import torch
 import torch.nn.functional as F
 
 from swin_mm.errors import UserError
@@ -117,3 +118,12 @@ def test_a_files_config_cannot_name_anything_unregistered(exported, tmp_path):
     onnx.save(graph, tmp_path / "m.onnx")
     with pytest.raises(UserError, match="not a registered class"):
         Predictor(tmp_path / "m.onnx")
+
+
+def test_proposals_of_tiny_scores_keep_their_order(checkpoint, photo, tmp_path):
+    """A trained RPN gives the background such scores, and random weights never do."""
+    contents = torch.load(checkpoint("mask-rcnn_swin-t"), weights_only=True)
+    contents["state_dict"]["rpn_head.rpn_cls.bias"] -= 30
+    torch.save(contents, path := tmp_path / "sure.pth")
+    in_onnx = Predictor(export(path, tmp_path / "sure.onnx"))
+    assert_alike(in_onnx(photo(1, 64, 128)), Predictor(path, device="cpu")(photo(1, 64, 128)))

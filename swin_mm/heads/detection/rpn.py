@@ -19,6 +19,11 @@ from swin_mm.ops.conv import accelerate, conv3x3
 from swin_mm.registry import MODELS
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    """ONNX Runtime's own is exact only to about 1e-7, which reorders a trained RPN's low scores."""
+    return 1 / (1 + torch.exp(-x)) if torch.jit.is_tracing() else x.sigmoid()
+
+
 @MODELS.register_module()
 class RPNHead(dense_heads.RPNHead):
     """mmdet's RPN. Its loss reads a few hundred anchors, so only those get a backward pass."""
@@ -63,7 +68,7 @@ class RPNHead(dense_heads.RPNHead):
         candidates = []
         for level, (logit, delta) in enumerate(zip(logits, deltas, strict=True)):
             logit = logit.permute(0, 2, 3, 1).reshape(-1, self.cls_out_channels)
-            score = (logit.sigmoid() if self.use_sigmoid_cls else logit.softmax(dim=1))[:, 0]
+            score = (_sigmoid(logit) if self.use_sigmoid_cls else logit.softmax(dim=1))[:, 0]
             score, best = score.sort(descending=True)
             if (count := cfg.get("nms_pre", -1)) > 0:
                 score, best = score[:count], best[:count]
