@@ -1,5 +1,7 @@
 """The `swin-mm` command: argument parsing, and a call to the Python function of the same name."""
 
+import atexit
+import gc
 import json
 import sys
 from argparse import SUPPRESS, ArgumentParser
@@ -13,6 +15,7 @@ from mmengine.config import DictAction
 import swin_mm
 from swin_mm import catalog, data
 from swin_mm.errors import UserError, reporting
+from swin_mm.openmmlab.deferred import defer_imports
 
 _MODEL = "a name from `swin-mm list`, or a config file"
 _CHECKPOINT = "a .pth or .onnx file, or a model's name for its published weights"
@@ -132,9 +135,19 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _start_quickly(name: str, model: str | None) -> None:
+    """Settings that only a process of our own may take."""
+    gc.set_threshold(100_000)  # the libraries make a million objects, and keep them all
+    atexit.register(gc.freeze)
+    if name == "predict" and not (model and Path(model).is_file()):  # a config file is user code
+        defer_imports()
+
+
 def main(argv: list[str] | None = None) -> None:
     arguments = vars(_parser().parse_args(argv))
     name = arguments.pop("command")
+    if argv is None:
+        _start_quickly(name, arguments.get("model"))
     for option in arguments.keys() & {option.name for option in fields(data.ReadOptions)}:
         arguments["data_options"][option] = arguments.pop(option)
     own: dict[str, Any] = {"list": _list, "check": _check, "config": _config, "predict": _predict}

@@ -36,7 +36,7 @@ def _stand_in(name: str) -> Callable[..., NoReturn]:
 
 def _vision_ops() -> Any:
     import torch
-    import torchvision  # noqa: F401  (registers the ops)
+    import torchvision.extension  # noqa: F401  (registers the ops)
 
     return torch.ops.torchvision
 
