@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from swin_mm.errors import UserError
 from swin_mm.ops.attention import Backend, window_attention
+from swin_mm.ops.dispatch import TOKEN_LANES, fuses
 from swin_mm.ops.norm import batch_norm
-from swin_mm.ops.tokens import LANES, fuses, kept_images
+from swin_mm.ops.tokens import kept_images
 from swin_mm.ops.windows import Arrangement, Layout, bias_rows, window_layout
 
 
@@ -41,7 +42,7 @@ class WindowAttention(nn.Module):
             raise UserError(f"attention={backend!r} must be one of {get_args(Backend)}")
         self.heads, self.window, self.arrangement = heads, window, arrangement
         self.backend, self.scale = backend, scale or (channels // heads) ** -0.5
-        self.has_kernel = backend == "auto" and channels == heads * LANES
+        self.has_kernel = backend == "auto" and channels == heads * TOKEN_LANES
         table = nn.Parameter(torch.zeros((2 * window - 1) ** 2, heads)) if position_bias else None
         self.relative_position_bias_table = table
         self.register_buffer("relative_position_index", bias_rows(window), persistent=False)

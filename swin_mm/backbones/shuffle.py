@@ -18,8 +18,9 @@ from swin_mm.backbones.base import (
 )
 from swin_mm.errors import UserError
 from swin_mm.ops.attention import Backend
+from swin_mm.ops.dispatch import fuses
 from swin_mm.ops.strided import halving_conv3x3
-from swin_mm.ops.tokens import by_position, fuses, in_strips, linear, linear_after, patches
+from swin_mm.ops.tokens import by_position, in_strips, linear, linear_after, patches
 from swin_mm.registry import MODELS
 
 MakeNorm = Callable[[int], nn.Module]

@@ -18,7 +18,8 @@ from swin_mm.backbones.base import (
 )
 from swin_mm.errors import UserError
 from swin_mm.ops.attention import Backend
-from swin_mm.ops.tokens import by_position, fuses, in_strips, is_stock, linear_after, patches
+from swin_mm.ops.dispatch import fuses, is_stock
+from swin_mm.ops.tokens import by_position, in_strips, linear_after, patches
 from swin_mm.registry import MODELS
 
 # Arguments that stock configs pass, with the values that this backbone implements.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin_mm.ops.tokens import strip_rows
+from swin_mm.ops.dispatch import strip_rows
 from swin_mm.ops.windows import Layout
 
 Backend = Literal["auto", "torch", "triton"]

@@ -5,7 +5,9 @@ of tokens, with one kernel between each two matrix products, and keep only `x` a
 product for the backward pass. Nothing derived from the weights outlives a call and its backward.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin_mm.ops import token_kernels, window_kernels
+from swin_mm.ops.dispatch import lanes, strip_rows
 from swin_mm.ops.fused_norm import Norm, affine_of, array, rows_of
-from swin_mm.ops.host import empty, parallel_for, scratch
+from swin_mm.ops.host import empty, in_lanes, parallel_for, scratch
 from swin_mm.ops.token_kernels import LANES, PARTS
-from swin_mm.ops.tokens import kept_images, strip_rows
+from swin_mm.ops.tokens import kept_images
 from swin_mm.ops.windows import Layout
 
 _MIN_ROWS = 1024  # with fewer, reading the weights again costs more than the cache saves
@@ -27,7 +30,8 @@ _MIN_ROWS = 1024  # with fewer, reading the weights again costs more than the ca
 
 def _runs(items: int, rows: int, first: Tensor) -> Iterator[slice]:
     """Split `items`, which hold `rows` tokens in all, into strips of the layer `first`."""
-    strips = min(items, max(1, rows // max(strip_rows(first, len(first)) or 0, _MIN_ROWS)))
+    strips = max(1, rows // max(strip_rows(first, len(first)) or 0, _MIN_ROWS))
+    strips = min(items, strips * lanes(rows))
     return (slice(items * i // strips, items * (i + 1) // strips) for i in range(strips))
 
 
@@ -100,6 +104,12 @@ class _Attention:
         return grad_hidden
 
 
+def _over_strips(mix: Any, work: Callable[[range], Any]) -> list[Any]:
+    """Call `work` on each lane's run of strips."""
+    strips, count = len(mix.strips), max(1, min(len(mix.strips), lanes(len(mix.order))))
+    return in_lanes(lambda i: work(range(strips * i // count, strips * (i + 1) // count)), count)
+
+
 def _result(x: Tensor, order: ndarray) -> Tensor:
     """A map to write the tokens `order` into; dropped images pass through."""
     out = empty(x.shape, x)
@@ -117,18 +127,22 @@ class _Branch(torch.autograd.Function):
         closing = affine_of(channels, 0, gain, 0 if second_bias is None else gain * second_bias)
         saved = empty((len(mix.order), width), x) if keep else None
         out = _result(x, mix.order)
-        for i, strip in enumerate(mix.strips):
-            order = mix.order[strip]
-            rows = norm.forward(tokens, order, scratch(0, (len(order), channels), x))
-            hidden = scratch(1, (len(order), width), x) if saved is None else saved[strip]
-            # An activation works in place, unless its input is kept.
-            mixed = scratch(
-                1 if isinstance(mix, _Activation) else 2, (len(order), second.shape[1]), x
-            )
-            mix.forward(i, torch.mm(rows, first.T, out=hidden).numpy(), bias, mixed.numpy())
-            rows = torch.mm(mixed, second.T, out=rows)
-            arguments = tokens, order, rows.numpy(), closing, rows_of(out)
-            parallel_for(token_kernels.add_rows, PARTS, *arguments)
+
+        def compute(strips: range) -> None:
+            for i in strips:
+                order = mix.order[strip := mix.strips[i]]
+                rows = norm.forward(tokens, order, scratch(0, (len(order), channels), x))
+                hidden = scratch(1, (len(order), width), x) if saved is None else saved[strip]
+                # An activation works in place, unless its input is kept.
+                mixed = scratch(
+                    1 if isinstance(mix, _Activation) else 2, (len(order), second.shape[1]), x
+                )
+                mix.forward(i, torch.mm(rows, first.T, out=hidden).numpy(), bias, mixed.numpy())
+                rows = torch.mm(mixed, second.T, out=rows)
+                arguments = tokens, order, rows.numpy(), closing, rows_of(out)
+                parallel_for(token_kernels.add_rows, PARTS, *arguments)
+
+        _over_strips(mix, compute)
         ctx.norm, ctx.mix, ctx.gain, ctx.bias = norm, mix, gain, bias.copy()
         ctx.save_for_backward(x, saved, first, second)
         return out
@@ -139,26 +153,37 @@ class _Branch(torch.autograd.Function):
         (x, saved, first, second), norm, mix = ctx.saved_tensors, ctx.norm, ctx.mix
         (width, channels), tokens, gradient = first.shape, rows_of(x), rows_of(grad)
         grad_x, opening = _result(grad, mix.order), affine_of(channels, 0, ctx.gain, 0)
-        norm_sums, mix_sums, grad_bias = norm.new_sums(), mix.new_sums(width), x.new_zeros(channels)
-        new = empty if mix.strips else lambda shape, like: like.new_zeros(shape)
-        grad_first = new(first.shape, x) if ctx.needs_input_grad[7] else None
-        grad_second = new(second.shape, x) if ctx.needs_input_grad[9] else None
-        for i, strip in enumerate(mix.strips):
-            order = mix.order[strip]
-            rows = scratch(0, (len(order), channels), x)
-            mixed, grad_mixed = (scratch(slot, (len(order), second.shape[1]), x) for slot in (1, 2))
-            arguments = gradient, order, rows.numpy(), opening, -1.0
-            parallel_for(token_kernels.normalise, PARTS, *arguments)
-            grad_bias += rows.sum(0)
-            torch.mm(rows, second, out=grad_mixed)
-            inputs = array(saved[strip]), ctx.bias, mixed.numpy()
-            grad_hidden = mix.backward(i, *inputs, grad_mixed, mix_sums)
-            if grad_second is not None:
-                grad_second.addmm_(rows.T, mixed, beta=min(i, 1))
-            if grad_first is not None:
-                grad_first.addmm_(grad_hidden.T, norm.forward(tokens, order, rows), beta=min(i, 1))
-            torch.mm(grad_hidden, first, out=rows)
-            norm.backward(tokens, order, rows.numpy(), gradient, rows_of(grad_x), norm_sums)
+
+        def compute(strips: range) -> list[Any]:
+            norm_sums, mix_sums = norm.new_sums(), mix.new_sums(width)
+            grad_bias = x.new_zeros(channels)
+            new = empty if strips else lambda shape, like: like.new_zeros(shape)
+            grad_first = new(first.shape, x) if ctx.needs_input_grad[7] else None
+            grad_second = new(second.shape, x) if ctx.needs_input_grad[9] else None
+            for i in strips:
+                order, beta = mix.order[strip := mix.strips[i]], int(i > strips.start)
+                rows = scratch(0, (len(order), channels), x)
+                mixed, grad_mixed = (
+                    scratch(slot, (len(order), second.shape[1]), x) for slot in (1, 2)
+                )
+                arguments = gradient, order, rows.numpy(), opening, -1.0
+                parallel_for(token_kernels.normalise, PARTS, *arguments)
+                grad_bias += rows.sum(0)
+                torch.mm(rows, second, out=grad_mixed)
+                inputs = array(saved[strip]), ctx.bias, mixed.numpy()
+                grad_hidden = mix.backward(i, *inputs, grad_mixed, mix_sums)
+                if grad_second is not None:
+                    grad_second.addmm_(rows.T, mixed, beta=beta)
+                if grad_first is not None:
+                    grad_first.addmm_(grad_hidden.T, norm.forward(tokens, order, rows), beta=beta)
+                torch.mm(grad_hidden, first, out=rows)
+                norm.backward(tokens, order, rows.numpy(), gradient, rows_of(grad_x), norm_sums)
+            return [grad_first, grad_second, grad_bias, norm_sums, *mix_sums]
+
+        grad_first, grad_second, grad_bias, norm_sums, *mix_sums = (
+            None if parts[0] is None else reduce(iadd, parts)
+            for parts in zip(*_over_strips(mix, compute), strict=True)
+        )
         grad_first_bias, *tables = (torch.from_numpy(sums.sum(0)) for sums in mix_sums)
         grads = [
             *(None, None, None, None, grad_x, *norm.finish(tokens, rows_of(grad_x), norm_sums)),

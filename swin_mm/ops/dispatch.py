@@ -3,14 +3,20 @@
 Costs are multiply-adds per pair of input and output channels, so they compare across methods.
 """
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from swin_mm.ops.host import shares_threads
 
 LANES = 64  # channels that the CPU kernels handle at a time: eight AVX2 registers
+TOKEN_LANES = 32  # the same for the backbones' kernels; also a head's width
 MAX_THREADS = 32  # beyond it, a strip no longer gives every thread a matrix product
 
+_STRIP = 1 << 20  # elements of a strip's widest tensor: it stays in a CPU's last-level cache
+_LANE_ROWS = 512  # with fewer, a thread spends its time on reading all of the weights
 _TRANSFORM_COST = 40  # of moving one value into or out of Winograd's domain, in multiply-adds
 _WEIGHT_COST = 50  # of transforming and streaming the weights, in tiles
 _BAND_COST = 40  # of one value of a banded product, in multiply-adds
@@ -40,6 +46,27 @@ def uses_kernels(x: Tensor, *channels: int) -> bool:
         and all(count % LANES == 0 for count in channels)
         and torch.get_num_threads() <= (MAX_THREADS if shares_threads() else 2)
     )
+
+
+def is_stock(layer: Any) -> bool:
+    """Whether a layer is just its parameters: no hook, adapter or subclass adds to it."""
+    kinds = nn.Linear, nn.Conv2d, nn.LayerNorm, _BatchNorm, nn.SyncBatchNorm
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    return not hooked and any(type(layer).forward is kind.forward for kind in kinds)
+
+
+def fuses(x: Tensor, *layers: Any) -> bool:
+    """Whether our CPU kernels can stand in for `layers`, the first of them a norm of `x`."""
+    if not (uses_kernels(x) and x.dtype == torch.float32 and all(map(is_stock, layers))):
+        return False
+    norm = layers[0]
+    if norm.bias is None:
+        return False
+    if isinstance(norm, _BatchNorm):
+        shared = norm.training and isinstance(norm, nn.SyncBatchNorm)
+        if shared or not norm.track_running_stats or norm.momentum is None:
+            return False
+    return all(one.weight.dtype == x.dtype and len(one.weight) % TOKEN_LANES == 0 for one in layers)
 
 
 def _conv_costs(x: Tensor, size: tuple[int, ...], out_channels: int) -> dict[int, float]:
@@ -85,4 +112,23 @@ def folds_norm(x: Tensor, weight: Tensor) -> bool:
 
 def strip_elements(x: Tensor) -> int:
     """How many values a strip of full-size logits holds: a CPU's cache, or enough to fill a GPU."""
-    return 1 << (20 if x.device.type == "cpu" else 26)
+    return _STRIP if x.device.type == "cpu" else 1 << 26
+
+
+def strip_rows(like: Tensor, width: int) -> int | None:
+    """How many rows of `width` elements to process at a time; None for all of them."""
+    if not like.is_cpu or exporting():
+        return None
+    return max(1, _STRIP * torch.get_num_threads() // width)
+
+
+def prunes_classes(logits: Tensor, size: tuple[int, int]) -> bool:
+    """Whether finding the classes that can win costs less than resizing them all to `size`."""
+    classes, rows, columns = logits.shape[-3:]
+    return plain_cpu(logits) and classes > 16 and size[0] * size[1] > 64 * rows * columns
+
+
+def lanes(rows: int) -> int:
+    """How many threads take strips of their own. With too few rows, they share each strip."""
+    threads = torch.get_num_threads()
+    return threads if shares_threads() and rows >= _LANE_ROWS * threads else 1

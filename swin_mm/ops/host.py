@@ -5,15 +5,16 @@ import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Result = TypeVar("Result")
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _CACHE_LINE = 64
-_scratch = threading.local()
+_local = threading.local()
 
 
 @cache
@@ -38,7 +39,7 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
     Sharing theirs also honours `torch.set_num_threads` and is as safe to fork as torch is.
     The kernel must release the GIL.
     """
-    threads = min(torch.get_num_threads(), count)
+    threads = 1 if "lane" in vars(_local) else min(torch.get_num_threads(), count)
     launch = _openmp_launcher() if threads > 1 else None
     if launch is None:
         kernel(0, count, *arguments)
@@ -59,6 +60,31 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
     launch(_Worker(work), None, threads, 0)
     if errors or len(finished) < threads:
         raise errors[0] if errors else RuntimeError("A thread was interrupted before it finished.")
+
+
+def in_lanes(work: Callable[[int], Result], lanes: int) -> list[Result]:
+    """`work(lane)` for each lane at once, without gradients. Its operators get one thread each.
+
+    A lane keeps its data in one core's cache, and waits for no other between operators.
+    """
+    if lanes == 1:
+        return [work(0)]
+    memories, inference = vars(_local).setdefault("lanes", {}), torch.is_inference_mode_enabled()
+    results: dict[int, Result] = {}
+
+    def run(start: int, stop: int) -> None:
+        own = vars(_local).copy()  # the other threads' locals do not outlive this call
+        try:
+            with torch.inference_mode(inference), torch.no_grad():
+                for lane in range(start, stop):
+                    vars(_local).update(lane=lane, slots=memories.setdefault(lane, {}))
+                    results[lane] = work(lane)
+        finally:
+            vars(_local).clear()
+            vars(_local).update(own)
+
+    parallel_for(run, lanes)
+    return [results[lane] for lane in range(lanes)]
 
 
 def pixels(x: Tensor) -> np.ndarray:
@@ -86,7 +112,7 @@ def empty(shape: tuple[int, ...], like: Tensor, *, channels_last: bool = False) 
 
 def scratch(slot: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
     """Like `empty`, in memory that this thread's next call with the same `slot` reuses."""
-    slots, size = _scratch.__dict__.setdefault("slots", {}), _bytes(shape, like)
+    slots, size = vars(_local).setdefault("slots", {}), _bytes(shape, like)
     if len(slots.get(slot, ())) < size:
         slots[slot] = np.empty(size, np.uint8)
     return torch.from_numpy(_aligned(slots[slot], shape, like))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from swin_mm.ops.dispatch import TOKEN_LANES as LANES
 from swin_mm.ops.simd import decay, if_less, inline, kernel, lane_sum, store, vectors_of
-from swin_mm.ops.tokens import LANES
 
 PARTS = 32
 load, zeros = vectors_of(LANES)

@@ -5,34 +5,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
-from swin_mm.ops.dispatch import exporting, uses_kernels
-
-LANES = 32  # channels that the backbones' CPU kernels handle at a time; also a head's width
-_STRIP = 1 << 20  # elements of a strip's widest tensor: it stays in a CPU's last-level cache
-
-
-def is_stock(layer: Any) -> bool:
-    """Whether a layer is just its parameters: no hook, adapter or subclass adds to it."""
-    kinds = nn.Linear, nn.Conv2d, nn.LayerNorm, _BatchNorm, nn.SyncBatchNorm
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-    return not hooked and any(type(layer).forward is kind.forward for kind in kinds)
-
-
-def fuses(x: Tensor, *layers: Any) -> bool:
-    """Whether our CPU kernels can stand in for `layers`, the first of them a norm of `x`."""
-    if not (uses_kernels(x) and x.dtype == torch.float32 and all(map(is_stock, layers))):
-        return False
-    norm = layers[0]
-    if norm.bias is None:
-        return False
-    if isinstance(norm, _BatchNorm):
-        shared = norm.training and isinstance(norm, nn.SyncBatchNorm)
-        if shared or not norm.track_running_stats or norm.momentum is None:
-            return False
-    return all(one.weight.dtype == x.dtype and len(one.weight) % LANES == 0 for one in layers)
+from swin_mm.ops.dispatch import exporting, is_stock, strip_rows
 
 
 def kept_images(x: Tensor, drop: float) -> Tensor:
@@ -40,13 +15,6 @@ def kept_images(x: Tensor, drop: float) -> Tensor:
     if not drop:
         return torch.ones(len(x), device=x.device)
     return (1 - drop + torch.rand(len(x), device=x.device)).floor()
-
-
-def strip_rows(like: Tensor, width: int) -> int | None:
-    """How many rows of `width` elements to process at a time; None for all of them."""
-    if not like.is_cpu or exporting():
-        return None
-    return max(1, _STRIP * torch.get_num_threads() // width)
 
 
 def in_strips(function: Callable[[Tensor], Tensor], tokens: Tensor, width: int) -> Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from swin_mm.ops.dispatch import TOKEN_LANES as LANES
 from swin_mm.ops.simd import decay, if_less, inline, item, kernel, store, vectors_of
-from swin_mm.ops.tokens import LANES
 
 TILE = 20  # the side of a convolution's tile: with its border, it stays in the second-level cache
 _HALF = LANES // 2

@@ -12,7 +12,7 @@ from mmdet.models.backbones import SwinTransformer as StockSwin
 from torch.nn.utils import prune
 
 from swin_mm import ShuffleTransformer, SwinTransformer
-from swin_mm.ops import branches, token_kernels, tokens
+from swin_mm.ops import branches, dispatch, token_kernels
 
 SMALL = dict(embed_dims=32, depths=(2, 2), num_heads=(1, 2), out_indices=(0, 1), drop_path_rate=0)
 both = pytest.mark.parametrize("backbone", [SwinTransformer, ShuffleTransformer])
@@ -113,7 +113,7 @@ def test_one_pixel(compare, backbone):
 @both
 @pytest.mark.parametrize("seed", range(3))
 def test_strips_with_some_or_all_images_dropped(compare, monkeypatch, backbone, seed):
-    monkeypatch.setattr(tokens, "_STRIP", 1)
+    monkeypatch.setattr(dispatch, "_STRIP", 1)
     monkeypatch.setattr(branches, "_MIN_ROWS", 30)
     compare(backbone, (3, 3, 45, 38), seed, drop_path_rate=0.7)
 
@@ -150,6 +150,25 @@ def test_threads_change_nothing(scramble, backbone):
         torch.set_num_threads(threads)
     torch.testing.assert_close(results[1], results[2], rtol=0, atol=0)
     torch.testing.assert_close(results[0], results[1], rtol=1e-3, atol=2e-3)
+
+
+@both
+@pytest.mark.parametrize("threads", [2, 5])
+def test_each_thread_on_strips_of_its_own(compare, scramble, close, monkeypatch, backbone, threads):
+    monkeypatch.setattr(dispatch, "_LANE_ROWS", 8)
+    monkeypatch.setattr(dispatch, "_STRIP", 1)
+    monkeypatch.setattr(branches, "_MIN_ROWS", 90)
+    before, images = torch.get_num_threads(), torch.randn(1, 3, 50, 90)
+    try:
+        torch.set_num_threads(threads)
+        assert dispatch.lanes(100) == threads
+        first, second = (compare(backbone, (3, 3, 45, 38), drop_path_rate=0.5) for _ in range(2))
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+        with torch.inference_mode():
+            models = (scramble(backbone(**SMALL, attention=name)) for name in ("auto", "torch"))
+            close(*(model.eval()(images)[1] for model in models))
+    finally:
+        torch.set_num_threads(before)
 
 
 @both

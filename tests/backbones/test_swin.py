@@ -6,7 +6,7 @@ from mmdet.models.backbones import SwinTransformer as StockSwin
 from mmengine import Config
 
 from swin_mm import SwinTransformer, UserError
-from swin_mm.ops import tokens
+from swin_mm.ops import dispatch
 from swin_mm.registry import BACKBONES
 
 TINY = dict(embed_dims=8, depths=(2, 2, 2, 2), num_heads=(1, 2, 2, 4), drop_path_rate=0.0)
@@ -70,7 +70,7 @@ def test_drop_path_drops_the_same_images_as_mmdet(compare, seed):
 
 
 def test_strips_do_not_change_the_result(compare, monkeypatch):
-    monkeypatch.setattr(tokens, "_STRIP", 5000)
+    monkeypatch.setattr(dispatch, "_STRIP", 5000)
     compare((2, 3, 150, 170))
 
 
