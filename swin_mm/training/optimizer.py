@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # The published recipes name these for parameters that only some backbone settings create.
 _OPTIONAL_KEYS = {"absolute_pos_embed", "relative_position_bias_table"}
+_FUSABLE = "Adam", "AdamW", "swin_mm.MuonAdamW"
 
 
 def wants_amp(config: Config) -> bool:
@@ -42,7 +43,7 @@ def build_optimizer(runner: "Runner", config: dict[str, Any]) -> OptimWrapper:
     elif "AmpOptimWrapper" in str(config.get("type")):
         config["type"] = "OptimWrapper"
     optimizer = config["optimizer"]
-    fusable = optimizer["type"] in ("AdamW", "Adam") and runner.device.type in ("cpu", "cuda")
+    fusable = optimizer["type"] in _FUSABLE and runner.device.type in ("cpu", "cuda")
     if fusable and not optimizer.get("foreach"):
         optimizer.setdefault("fused", True)
     paramwise = config.get("paramwise_cfg") or {}

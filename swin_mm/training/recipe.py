@@ -71,18 +71,25 @@ def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
         # From random weights, UPerNet is unstable at that rate; the detectors are not.
         rate, backbone = (1.4e-4, 0.5) if semantic else (rate, 1.0)
     rate *= math.sqrt(min(batch_size, 16) / 2) * min(1.0, (200 / steps) ** 0.25)
-    rates = {"backbone": backbone}
+    parts: dict[str, dict] = {"backbone": dict(lr_mult=backbone)}
     # Adam moves a weight by about the learning rate a step. At the common rate, a short run
     # ends before a per-pixel classifier can give confident logits.
     if semantic:
-        rates["conv_seg"] = 10.0
+        parts["conv_seg"] = dict(lr_mult=10.0)
     elif config.model.roi_head.get("mask_head"):
-        rates["conv_logits"] = 5.0
+        parts["conv_logits"] = dict(lr_mult=5.0)
+    optimizer = "AdamW"
+    if not (semantic or config.get("load_from")):  # fresh heads, apart from their last layers
+        optimizer = "swin_mm.MuonAdamW"
+        parts |= {key: dict(muon=3.0) for key in ("neck", "rpn_conv", "roi_head")}
+        parts |= {key: dict(muon=0.0) for key in ("fc_cls.weight", "fc_reg.weight")}
     config.optim_wrapper = dict(
         type="OptimWrapper",
         constructor="swin_mm.NoDecayConstructor",
-        optimizer=dict(type="AdamW", lr=float(f"{rate:.2g}"), betas=(0.9, 0.95), weight_decay=0.05),
-        paramwise_cfg=dict(custom_keys={key: dict(lr_mult=mult) for key, mult in rates.items()}),
+        optimizer=dict(
+            type=optimizer, lr=float(f"{rate:.2g}"), betas=(0.9, 0.95), weight_decay=0.05
+        ),
+        paramwise_cfg=dict(custom_keys=parts),
         clip_grad=dict(max_norm=1.0),
     )
     power = 1.0 if semantic else 0.5  # detectors need the rate for longer

@@ -61,7 +61,7 @@ def restore(runner: "Runner", saved: dict[str, Any]) -> None:
         if (before := progress["facts"].get(name)) != now:
             raise UserError(
                 f"cannot resume {source}: its {name} was {before} and is now {now}. Repeat the "
-                "first run's flags, or start a new run from it with --weights"
+                "first run's flags or give --work-dir alone, or start a new run with --weights"
             )
     if saved["meta"]["iter"] > loop.max_iters:
         raise UserError(

@@ -1,10 +1,13 @@
 import json
+import re
 import shutil
+import signal
 
 import pytest
 import torch
 
 import swin_mm
+from swin_mm.training.launch import training_runner
 
 
 @pytest.fixture
@@ -100,3 +103,27 @@ def test_a_whole_model_keeps_all_but_its_class_layers(
         if key.endswith("weight") and not before[key].equal(after[key])
     }
     assert changed == ({"conv_seg"} if "uper" in name else {"fc_cls", "fc_reg", "conv_logits"})
+
+
+def test_fresh_hidden_layers_take_muons_steps_and_resume_exactly(
+    tiny_config, shapes, results, tripwire, one_thread, tmp_path
+):
+    options = {"train_dataloader.num_workers": 0, "val_dataloader.num_workers": 0, "report": False}
+    model = tiny_config("cascade-mask-rcnn_swin-t")
+    config = swin_mm.make_config(model, shapes, epochs=1, size=64, seed=0, cfg_options=options)
+    runner = training_runner(config, work_dir=tmp_path / "whole")
+    runner.train()
+    state, weights = runner.optim_wrapper.optimizer.state, runner.network.named_parameters()
+    by_muon = {name for name, weight in weights if "exp_avg_sq" not in state[weight]}
+    assert by_muon == {
+        name
+        for name, weight in runner.network.named_parameters()
+        if weight.dim() > 1 and not re.search("backbone|_cls|_reg|conv_logits", name)
+    }
+
+    runner = training_runner(config, work_dir=tmp_path / "parts")
+    with pytest.raises(SystemExit):
+        tripwire(runner, "before_train_iter", 1, lambda _: signal.raise_signal(signal.SIGTERM))
+        runner.train()
+    training_runner(config, work_dir=tmp_path / "parts", resume=True).train()
+    results(tmp_path / "parts").assert_same_as(results(tmp_path / "whole"))
