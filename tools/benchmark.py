@@ -21,12 +21,13 @@ from statistics import median
 import torch
 from benchmarks import agreement, complexity
 from benchmarks.backbones import Backbone, MatrixProduct
+from benchmarks.commands import Command
 from benchmarks.harness import Contender, Settings, Workload
 from benchmarks.models import DETECTION_SIZE, Prediction, TrainingStep
 from benchmarks.scoring import CocoScoring
 
 # Untimed and timed calls on a CPU. The median of a long row's three leaves out a slow first one.
-QUICK, SLOW, LONG = (1, 5), (1, 3), (0, 3)
+QUICK, SLOW, LONG, ONCE = (1, 5), (1, 3), (0, 3), (0, 1)
 GPU_CALLS = 5, 20
 Targets = dict[str, float | None]  # the speed-up that we aim for, by rival
 
@@ -69,6 +70,10 @@ ROWS = {
     "shuffle-forward": Row(_FORWARD, {"swin_mm": 1}, {"swin_mm": 1}, QUICK, ours="swin_mm Shuffle"),
     "shuffle-backward": Row(_BOTH, {"swin_mm": 1}, {"swin_mm": 1}, SLOW, ours="swin_mm Shuffle"),
     "coco-scoring": Row(CocoScoring, {"stock": 10}, {}, LONG, agreement.identical),
+} | {
+    f"command-{verb}-{head}": Row(partial(Command, verb, head), {"stock": None}, {}, calls)
+    for verb, calls in {"one": SLOW, "folder": ONCE, "test": ONCE, "train": ONCE}.items()
+    for head in ("upernet", "mask-rcnn")
 }
 SECTIONS = "complexity", "scaling"
 _PACKAGES = "torch numba mmengine mmdet mmsegmentation torchvision timm transformers openvino"
@@ -108,6 +113,13 @@ def _spread(seconds: list[float]) -> str:
 
 def _target(target: float | None, met: bool) -> str:
     return "" if target is None else f" (target {target:g}: {'met' if met else 'MISSED'})"
+
+
+def _memory(kind: str, ours: float | None, theirs: float | None, limit: float | None) -> str:
+    if not (ours and theirs):
+        return ""
+    met = ours / theirs <= (limit or 0)
+    return f"{kind} {ours:.0f} / {theirs:.0f} = {ours / theirs:.2f}{_target(limit, met)}"
 
 
 def _share_of_peak(settings: Settings, seconds: float) -> str:
@@ -153,7 +165,7 @@ def compare(name: str, settings: Settings, repeats: int | None, peers: bool) -> 
     )
     for rival, target in targets.items():
         theirs = [times[rival] for times in rounds]
-        speedup, share = median(theirs) / median(ours), memory[row.ours] / memory[rival]
+        speedup = median(theirs) / median(ours)
         limit = row.memory[on_gpu] if rival == "stock" else None
         same, evidence = True, "not compared"
         if outputs[row.ours] and outputs[rival]:
@@ -165,8 +177,7 @@ def compare(name: str, settings: Settings, repeats: int | None, peers: bool) -> 
             spread,
             _spread(theirs),
             f"{speedup:.2f}×{_target(target, speedup >= (target or 0))}",
-            f"{kind} {memory[row.ours]:.0f} / {memory[rival]:.0f} = {share:.2f}"
-            + _target(limit, share <= (limit or 0)),
+            _memory(kind, memory[row.ours], memory[rival], limit),
             evidence if same else f"DIFFERENT: {evidence}",
         )
     return agreed
@@ -230,6 +241,8 @@ def main(argv: list[str] | None = None) -> int:
     if on_gpu and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device; leave out --device to use the CPU")
     settings = Settings(**options | {"amp": options["amp"] or on_gpu})
+    if settings.amp or settings.cpu_time:  # commands are timed by the clock, in float32
+        chosen = [name for name in chosen if not name.startswith("command")]
     if settings.model_size == "b":  # Mask R-CNN has no published Swin-B model
         chosen = [name for name in chosen if "mask-rcnn" not in name and name != "scaling"]
 

@@ -67,7 +67,7 @@ def _generator(name: str) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
 
-def _patches(index: int, channels: int, values: int, size: tuple[int, int]) -> Tensor:
+def patches(index: int, channels: int, values: int, size: tuple[int, int]) -> Tensor:
     coarse = torch.randint(values, (1, channels, 13, 17), generator=_generator(str(index)))
     return F.interpolate(coarse.byte(), size)[0]
 
@@ -75,10 +75,10 @@ def _patches(index: int, channels: int, values: int, size: tuple[int, int]) -> T
 def image(index: int, size: tuple[int, int]) -> Tensor:
     """(3, H, W) uint8: coloured patches under noise."""
     noise = torch.randint(64, (3, *size), dtype=torch.uint8, generator=_generator("noise"))
-    return _patches(index, 3, 192, size) + noise
+    return patches(index, 3, 192, size) + noise
 
 
-def _objects(index: int, size: tuple[int, int]) -> InstanceData:
+def objects(index: int, size: tuple[int, int]) -> InstanceData:
     from mmdet.structures.mask import BitmapMasks
 
     random, limits = np.random.default_rng(index), np.array(size[::-1])
@@ -120,13 +120,13 @@ class _WholeModel(Workload):
 
             sample = SegDataSample(metainfo=meta)
             if self.training:
-                sample.gt_sem_seg = PixelData(data=_patches(index, 1, 150, self.size).long())
+                sample.gt_sem_seg = PixelData(data=patches(index, 1, 150, self.size).long())
         else:
             from mmdet.structures import DetDataSample
 
             sample = DetDataSample(metainfo=meta)
             if self.training:
-                sample.gt_instances = _objects(index, self.size)
+                sample.gt_instances = objects(index, self.size)
         return sample
 
     def batch(self) -> dict:
