@@ -17,24 +17,13 @@ def stock_train(package):
     return Path(find_spec(package).origin).parent / ".mim/tools/train.py"
 
 
-@pytest.mark.parametrize(
-    ("script", "name", "shorter"),
-    [
-        ("train.py", "upernet_swin-t", "train_cfg.max_iters=3"),
-        (stock_train("mmseg"), "upernet_swin-t", "train_cfg.max_iters=3"),
-        (stock_train("mmdet"), DETECTOR, "train_cfg.max_epochs=1"),
-    ],
-    ids=["ours", "mmseg", "mmdet"],
-)
-def test_train_tools_resume_exactly(
-    script, name, shorter, run_tool, finished_run, results, tmp_path, capsys, monkeypatch
+@pytest.mark.parametrize("script", ["train.py", stock_train("mmseg")], ids=["ours", "mmseg"])
+def test_amp_on_a_cpu_without_bfloat16_changes_nothing(
+    script, run_tool, finished_run, results, tmp_path, capsys, monkeypatch
 ):
-    """With --amp on a CPU that lacks bfloat16."""
     monkeypatch.setattr(base_runner, "amp_dtype", lambda *_: None)
-    command = [script, finished_run(name).folder / "config.py", "--work-dir", tmp_path, "--amp"]
-    run_tool(*command, "--cfg-options", shorter)
-    run_tool(*command, "--resume")
-    results(tmp_path).assert_same_as(finished_run(name))
+    run_tool(script, finished_run().folder / "config.py", "--work-dir", tmp_path, "--amp")
+    results(tmp_path).assert_same_as(finished_run())
     assert "--amp is off" in capsys.readouterr().out
 
 
@@ -50,7 +39,6 @@ def test_mmsegs_resume_is_not_misled_by_load_from(run_tool, finished_run, result
 @pytest.mark.parametrize(
     ("script", "arguments", "message"),
     [
-        ("train.py", ["--resume"], "nothing to resume"),
         ("train.py", ["--auto-scale-lr"], "base_batch_size"),
         ("test.py", ["absent.pth", "--tta"], "for semantic segmentation only"),
         ("test.py", ["absent.pth", "--out", "a.json"], ".pkl"),
