@@ -1,12 +1,20 @@
 """The error for a user's mistake, and how commands report it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+_NAMES_SHOWN = 10
 
 
 class UserError(Exception):
     """A mistake in the user's input. The message names the cause and the remedy."""
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few of a list, for a message."""
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 @contextmanager

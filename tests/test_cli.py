@@ -124,6 +124,14 @@ def test_a_written_config_can_be_inherited_and_trained(tiny_file, shapes, tmp_pa
     assert "exists already" in refusal("config", "upernet_swin-t", "--out", tmp_path / "mine.py")
 
 
+def test_a_folder_with_no_training_split_can_be_scored(tiny_file, shapes, tmp_path):
+    model = tiny_file("upernet_swin-t")
+    run("train", model, "--data", shapes, "--work-dir", tmp_path, "--epochs", 1, *QUICK)
+    shutil.copytree(shapes / "val", tmp_path / "new/val")
+    run("test", tmp_path / "best.pth", "--data", tmp_path / "new")
+    assert read(tmp_path / "test/metrics.json") == read(tmp_path / "metrics.json")
+
+
 def test_demo(tiny_file, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "IMAGES", {"train": 4, "val": 1, "test": 2})
     monkeypatch.chdir(tmp_path)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from swin_mm.data.description import Description, Sample
-from swin_mm.data.folder import some, words
+from swin_mm.data.folder import words
 from swin_mm.data.reading import read_dataset
 from swin_mm.data.splits import source_name
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 _FORMAT_NAMES = {"coco": "COCO JSON", "labelme": "LabelMe", "yolo": "YOLO", "masks": "mask files"}
 _TASK_NAMES = {"instance": "objects with masks", "box": "boxes", "semantic": "a class per pixel"}

@@ -5,8 +5,8 @@ import re
 import unicodedata
 from typing import Any, NamedTuple
 
-from swin_mm.data.folder import Folder, some, stem, suffix, words
-from swin_mm.errors import UserError
+from swin_mm.data.folder import Folder, stem, suffix, words
+from swin_mm.errors import UserError, some
 
 Colour = tuple[int, int, int]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.description import EVERY_CLASS, Description
-from swin_mm.data.folder import Folder, Reports, read_json, some, stem, words
+from swin_mm.data.folder import Folder, Reports, read_json, stem, words
 from swin_mm.data.geometry import Box, Mask, Size, as_polygon, as_rle
 from swin_mm.data.instances import BAD_MASK, MISSING, Collector, Shape
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS, name_splits
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 Record = dict[str, Any]
 # Files of COCO's other tasks, which come in the same archive as `instances_*.json`.

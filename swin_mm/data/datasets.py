@@ -12,10 +12,9 @@ from mmengine.logging import print_log
 
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Sample
-from swin_mm.data.folder import some
 from swin_mm.data.images import load_image
 from swin_mm.data.reading import read_dataset
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 from swin_mm.registry import DATASETS, TRANSFORMS
 
 

@@ -6,7 +6,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import takewhile
@@ -16,11 +16,10 @@ from urllib.parse import unquote
 
 from swin_mm.data.images import IMAGE_SUFFIXES, ImageInfo, probe_image
 from swin_mm.data.options import ReadOptions
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 MAX_FILES = 2_000_000
 UNREADABLE = "Unreadable files, left out"
-_NAMES_SHOWN = 10
 _LITTER = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
 # Folders of ours that may lie inside a dataset, known by any one of these files.
 _OUTPUT_MARKS = {"last.pth", "best.pth", "pyvenv.cfg", "vis_data"}
@@ -49,12 +48,6 @@ def shared_depth(paths: Iterable[str]) -> int:
     """How many leading parts the paths have in common."""
     columns = zip(*(path.split("/") for path in paths), strict=False)
     return len(list(takewhile(lambda parts: len(set(parts)) == 1, columns)))
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few of a list, for a message."""
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def read_json(path: Path, name: str, **keywords: Any) -> Any:

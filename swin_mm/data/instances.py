@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from swin_mm.data.description import Description, Instance, Sample
-from swin_mm.data.folder import Folder, some
+from swin_mm.data.folder import Folder
 from swin_mm.data.geometry import Box, Frame, Mask, Size, extent, mask_area
 from swin_mm.data.images import ImageInfo
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 MISSING = "Missing images, left out"
 RESIZED = "Images whose labels were made for another size, left out (see --size-mismatch)"

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from functools import lru_cache
 
 from swin_mm.data.description import IGNORE, Description, Sample
-from swin_mm.data.folder import Folder, some, stem, words
+from swin_mm.data.folder import Folder, stem, words
 from swin_mm.data.instances import find_frame, refuse_if_mostly_resized
 from swin_mm.data.mask_classes import coded_counts, describe_classes
 from swin_mm.data.mask_files import MaskScan, scan_mask
 from swin_mm.data.splits import SPLIT_WORDS, split_by_folder
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 _MASK_WORDS = {
     *("mask", "masks", "label", "labels", "annotation", "annotations", "ann", "anns", "annot"),

@@ -12,11 +12,11 @@ from typing import Any
 
 from swin_mm.data import coco, labelme, mask_folders, yolo
 from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Instance, Sample
-from swin_mm.data.folder import UNREADABLE, Folder, some, stem, words
+from swin_mm.data.folder import UNREADABLE, Folder, stem, words
 from swin_mm.data.instances import MISSING, RESIZED
 from swin_mm.data.options import ReadOptions
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS, hold_out
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 TASKS = ("instance", "box", "semantic")
 _STRAY_BOXES = 0.1  # up to this share of objects may lack a mask without a flag

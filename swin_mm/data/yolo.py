@@ -7,11 +7,11 @@ import yaml
 
 from swin_mm.data.class_names import clean_name, find_class_table
 from swin_mm.data.description import Description
-from swin_mm.data.folder import Folder, fold, some, stem, words
+from swin_mm.data.folder import Folder, fold, stem, words
 from swin_mm.data.geometry import as_polygon
 from swin_mm.data.instances import Collector, Shape
 from swin_mm.data.splits import SPLIT_WORDS, split_by_folder
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 MAX_CLASSES = 10_000
 BAD_FILE = "Bad label files, left out with their images"

@@ -21,13 +21,13 @@ from swin_mm.registry import MODELS
 class OnnxModel(BaseModel):
     """Predicts with `Predictor`'s code. `exported` is the config that the file came from."""
 
-    def __init__(self, path: str, **exported: Any) -> None:
+    def __init__(self, path: str, device: str | None = None, **exported: Any) -> None:
         super().__init__()
         config, _ = onnx_file.read(Path(path))
         if any(config.model.get(key) != value for key, value in exported.items()):
             raise UserError(f"The model in {path} is fixed. Change its config and export it again.")
         self.semantic = task_of(config) == "semantic"
-        self.network = OnnxNetwork(config, Preprocessing(config), device=None)
+        self.network = OnnxNetwork(config, Preprocessing(config), device)
 
     def forward(self, inputs: Any, data_samples: Any = None, mode: str = "predict") -> Any:
         if mode != "predict":

@@ -6,6 +6,8 @@ from typing import Any
 
 import wrapt
 
+from swin_mm.openmmlab.compiled_ops import widened
+
 _OPENCV_CHANNELS = 128
 
 
@@ -29,7 +31,7 @@ def _pool_in_float32(module: ModuleType) -> None:
     def forward(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
         features = args[0] if args else kwargs.pop("feats")
         # Contiguous, too: our backbones give channels-last maps, and a real mmcv may be at work.
-        pooled = stock([_widened(level).contiguous() for level in features], *args[1:], **kwargs)
+        pooled = stock([widened(level).contiguous() for level in features], *args[1:], **kwargs)
         return pooled.to(features[0].dtype)
 
 
@@ -47,13 +49,5 @@ def _warp_many_masks(module: ModuleType) -> None:
         wrapt.wrap_function_wrapper(module, f"BitmapMasks.{warp}", in_groups)
 
 
-def _widened(value: Any) -> Any:
-    """A half-precision tensor as float32; anything else as it is."""
-    import torch
-
-    half = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-    return value.float() if half else value
-
-
 def _in_float32(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
-    return stock(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
+    return stock(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})

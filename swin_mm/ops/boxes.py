@@ -9,11 +9,6 @@ from torch import Tensor
 _MAX_GROWTH = log(1000 / 16)  # of a side's logarithm in one step
 
 
-def widened(x: Tensor) -> Tensor:
-    """Half precision as float32, since it cannot tell pixel 1029 from 1032."""
-    return x.float() if x.element_size() < 4 else x
-
-
 def apply_deltas(
     boxes: Tensor, deltas: Tensor, means: Sequence[float], stds: Sequence[float]
 ) -> Tensor:

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from swin_mm.errors import UserError
 from swin_mm.ops import dispatch
+from swin_mm.ops.precision import widened
 from swin_mm.ops.resample import resize_matrix
 
 
@@ -72,8 +73,16 @@ def _argmax(scores: Tensor) -> Tensor:
     return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
-def at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def _contenders(logits: Tensor) -> Tensor:
+    """The classes of (C, h, w) that can win anywhere once the logits are enlarged.
+
+    After two resizes, a pixel is a weighted mean of at most 3×3 cells. A class whose highest
+    logit there is below another's lowest cannot win it.
+    """
+    cells = logits.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)  # channels-last
+    highest, lowest = F.max_pool2d(cells, 3, 1, 1), -F.max_pool2d(-cells, 3, 1, 1)
+    beaten = highest < lowest.amax(1, keepdim=True)
+    return (~beaten.all((0, 2, 3))).nonzero()[:, 0]
 
 
 def _axes(
@@ -95,7 +104,7 @@ def _axes(
 def resize_logits(logits: Tensor, size: tuple[int, int], **steps: Any) -> Tensor:
     """The full-size logits (classes, H, W) that `resize_argmax` reduces."""
     rows, columns = _axes(size, **steps)
-    logits = at_least_float32(logits)
+    logits = widened(logits)
     with torch.autocast(logits.device.type, enabled=False):
         out = logits.new_empty(len(logits), *size)
         for strip, source, weights in _strips(logits, rows, columns):
@@ -112,12 +121,19 @@ def resize_argmax(logits: Tensor, size: tuple[int, int], **steps: Any) -> Tensor
     `align_corners` applies to both resizes.
     """
     rows, columns = _axes(size, **steps)
-    images = at_least_float32(logits).reshape(-1, *logits.shape[-3:])
+    images = widened(logits).reshape(-1, *logits.shape[-3:])
     labels = logits.new_empty((len(images), *size), dtype=torch.long)
+    enlarged = rows.padded >= images.shape[2] and columns.padded >= images.shape[3]
+    prunes = enlarged and dispatch.prunes_classes(images, size)
     with torch.autocast(logits.device.type, enabled=False):
         for strip, source, weights in _strips(images, rows, columns):
             for image, out in zip(images, labels, strict=True):
-                out[strip] = _argmax(_resize_strip(image[:, source], weights, columns))
+                part = image[:, source]
+                if prunes:
+                    classes = _contenders(part)
+                    out[strip] = classes[_argmax(_resize_strip(part[classes], weights, columns))]
+                else:
+                    out[strip] = _argmax(_resize_strip(part, weights, columns))
     return labels.view(*logits.shape[:-3], *size)
 
 
@@ -159,6 +175,6 @@ def resize_cross_entropy(
     """The weighted sum of cross-entropies of logits (N, classes, h, w) resized to labels (N, H, W),
     and the predicted labels. Computed in float32 even under autocast.
     """
-    logits = at_least_float32(logits)
+    logits = widened(logits)
     with torch.autocast(logits.device.type, enabled=False):
         return _CrossEntropy.apply(logits, labels, pixel_weights.to(logits), align_corners)

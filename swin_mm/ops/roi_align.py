@@ -14,7 +14,7 @@ import torchvision
 from torch import Tensor
 
 from swin_mm.ops import dispatch, host
-from swin_mm.ops.boxes import widened
+from swin_mm.ops.precision import widened
 
 _CACHED_VALUES = 1 << 21  # pooled at a time, in memory that the allocator hands out again
 _TIE = 2e-4  # a mask's bin this near one half may round to either side

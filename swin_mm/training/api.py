@@ -12,7 +12,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 
 from swin_mm import catalog
-from swin_mm.data import Description, check_dataset
+from swin_mm.data import Description, check_dataset, read_dataset
 from swin_mm.errors import UserError
 from swin_mm.inference.loading import ModelName, resolve
 from swin_mm.openmmlab.config import load_config, task_of
@@ -72,7 +72,7 @@ def make_config(
     start = _choose_weights(config, model, weights)
 
     if data is not None:
-        description = _checked(data, task, data_options)
+        description = _reported(check_dataset(data, task, **data_options))
         fine_tune(
             config,
             description,
@@ -135,8 +135,10 @@ def test(
 ) -> Scores:
     """Score a checkpoint or an ONNX file on `data`, by default on its own validation data."""
     config, contents = resolve(checkpoint, model)
-    if tta and not contents["state_dict"]:
-        raise UserError("--tta needs the .pth checkpoint, not its ONNX export")
+    if not contents["state_dict"]:
+        if tta or amp:
+            raise UserError("--tta and --amp need the .pth checkpoint, not its ONNX export")
+        config.model.device = device
     if not config.get("test_dataloader"):
         raise UserError("the config has no test_dataloader, which gives the test size")
     dataset = config.test_dataloader.dataset
@@ -149,7 +151,7 @@ def test(
         split = split or dataset.split
 
     if data is not None:
-        description = _checked(data, task_of(config), data_options or {})
+        description = _reported(read_dataset(data, task_of(config), **(data_options or {})))
         steps = [
             step for step in dataset.pipeline if not ("Load" in step.type or "Pack" in step.type)
         ]
@@ -172,8 +174,7 @@ def test(
 test.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it where it is imported
 
 
-def _checked(data: str | Path, task: str, options: Options) -> Description:
-    description = check_dataset(data, task, **options)
+def _reported(description: Description) -> Description:
     for problem in description.problems:
         print_log(problem, "current", logging.WARNING)
     return description

@@ -16,8 +16,7 @@ from mmengine.logging import print_log
 from swin_mm.data import geometry
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.coco import read_ground_truth
-from swin_mm.data.folder import some
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 from swin_mm.registry import METRICS
 
 WORST_IMAGES = 6

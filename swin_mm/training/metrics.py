@@ -17,7 +17,7 @@ from swin_mm.errors import UserError
 from swin_mm.registry import METRICS
 from swin_mm.training.coco_metric import WORST_IMAGES, CocoMetric
 
-__all__ = ["CocoMetric", "IoUMetric", "decode_label_map"]
+__all__ = ["CocoMetric", "IoUMetric"]
 
 _COLUMNS = {
     "mIoU": ("IoU", "Acc"),
@@ -136,11 +136,6 @@ class IoUMetric(BaseMetric):
         _picture(np.add(ids, first)[prediction]).save(
             folder / f"{Path(sample['img_path']).stem}.png"
         )
-
-
-def decode_label_map(text: str) -> np.ndarray:
-    """The (H, W) array of a label map in `IoUMetric.details`."""
-    return np.array(Image.open(io.BytesIO(base64.b64decode(text))))
 
 
 def _encode(labels: np.ndarray) -> str:

@@ -1,5 +1,6 @@
 """The files of a work directory: one run at a time, and each file whole or absent."""
 
+import errno
 import json
 import os
 import shutil
@@ -54,9 +55,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
+        full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise UserError(
-            f"cannot write {path}: {cause.strerror}. What was saved before is intact; make room "
-            "on the disk, then pass --resume"
+            f"cannot write {path}: {cause.strerror}. What was saved before is intact; "
+            f"{'make room on the disk' if full else 'put that right'}, then pass --resume"
         ) from error
     finally:
         partial.unlink(missing_ok=True)

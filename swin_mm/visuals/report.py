@@ -11,9 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from PIL import Image
 
-from swin_mm.data import geometry, load_image
 from swin_mm.errors import UserError
-from swin_mm.visuals.overlay import MIN_SIDE, class_colours, draw_instances, draw_label_map
+from swin_mm.visuals.overlay import class_colours, draw_instances, draw_label_map
+from swin_mm.visuals.thumbnails import Thumbnail
 
 _MATRIX_CLASSES = 30  # a larger confusion matrix shows its most frequent classes
 _KINDS = {"bbox": "box", "segm": "mask"}
@@ -143,30 +143,20 @@ def _comparison(entry: dict[str, Any], details: dict[str, Any]) -> dict[str, Any
     """One image with its labels and with its predictions."""
     result = dict(name=Path(entry["path"] or "").name, score=entry["score"], pictures=[])
     try:
-        image = load_image(entry["path"] or "")
+        small = Thumbnail(entry["path"] or "")
     except UserError:  # the scores stand even if the image has gone
         return result
-    size = image.shape[:2]
-    zoom = MIN_SIDE / max(size)
-    height, width = (max(round(side * zoom), 1) for side in size)
-    small = np.asarray(Image.fromarray(image).resize((width, height)))
-    frame = geometry.Frame(size, 1, (height, width))
     for side in (entry["truth"], entry["prediction"]):
         if details["task"] == "semantic":
             labels = np.array(Image.open(io.BytesIO(base64.b64decode(side))))
-            picture = draw_label_map(small, labels, details["classes"])
+            picture = draw_label_map(small.pixels, labels, details["classes"])
         else:
-            masks = side["masks"] and [
-                geometry.decode(geometry.to_rle(frame.mask(mask), frame.target)) if mask else None
-                for mask in side["masks"]
-            ]
-            boxes = [frame.box(box) for box in side["boxes"]]
             picture = draw_instances(
-                small,
-                boxes,
+                small.pixels,
+                small.boxes(side["boxes"]),
                 side["labels"],
                 details["classes"],
-                masks=masks or None,
+                masks=small.masks(side["masks"] or ()) or None,
                 scores=side.get("scores"),
             )
         picture.save(file := io.BytesIO(), "JPEG", quality=88)

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from swin_mm.data import Description, Sample, geometry, load_image
+from swin_mm.data import Description, Sample
 from swin_mm.errors import UserError
 from swin_mm.visuals.overlay import MIN_SIDE, draw_instances, draw_label_map, font_of
+from swin_mm.visuals.thumbnails import Thumbnail
 
 COLUMNS = 4
 ROWS = {"train": 2, "val": 1, "test": 1}
@@ -56,24 +57,18 @@ def choose_samples(samples: list[Sample], count: int) -> list[Sample]:
 
 
 def _tile(description: Description, sample: Sample, split: str) -> Image.Image:
-    zoom = MIN_SIDE / max(sample.width, sample.height)
-    width, height = (max(round(side * zoom), 1) for side in (sample.width, sample.height))
-    image = np.asarray(Image.fromarray(load_image(sample.path)).resize((width, height)))
+    small = Thumbnail(sample.path)
     classes, palette = description.classes, description.palette
     if description.task == "semantic":
-        picture = draw_label_map(image, description.label_map(sample), classes, palette=palette)
+        labels = description.label_map(sample)
+        picture = draw_label_map(small.pixels, labels, classes, palette=palette)
     else:
-        frame = geometry.Frame((sample.height, sample.width), 1, (height, width))
-        masks = [
-            geometry.decode(geometry.to_rle(frame.mask(i.mask), frame.target)) if i.mask else None
-            for i in sample.instances
-        ]
         picture = draw_instances(
-            image,
-            [frame.box(instance.box) for instance in sample.instances],
+            small.pixels,
+            small.boxes([instance.box for instance in sample.instances]),
             [len(classes) if instance.crowd else instance.label for instance in sample.instances],
             [*classes, "(ignored)"],
-            masks=masks,
+            masks=small.masks([instance.mask for instance in sample.instances]),
         )
 
     tile = Image.new("RGB", (max(picture.width, MIN_SIDE), picture.height + _CAPTION), "white")

@@ -10,7 +10,7 @@ from mmengine.logging import print_log
 from mmengine.model import BaseTTAModel, is_model_wrapper
 from torch import nn
 
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 from swin_mm.weights.adapt import adapt_stem, resize_bias_table
 from swin_mm.weights.checkpoint import Source, dataset_meta, name_of, read_checkpoint
 from swin_mm.weights.layouts import LayoutError, Weights, convert, find_backbones, is_head
@@ -100,7 +100,7 @@ class _Plan:
             self._renew_class_layers(module, bool(theirs and ours and theirs != ours))
         elif theirs != ours and sorted(theirs) == sorted(ours):
             raise LayoutError(
-                f"numbers its classes {_some(theirs)}, and the data numbers them {_some(ours)}. "
+                f"numbers its classes {some(theirs)}, and the data numbers them {some(ours)}. "
                 "List the dataset's classes in the checkpoint's order."
             )
 
@@ -110,14 +110,13 @@ class _Plan:
         if not found:
             raise LayoutError(
                 "holds no Swin or Shuffle Transformer in a known layout (it has "
-                f"{_some(list(self.given))}). Check that it is the file you meant."
+                f"{some(list(self.given))}). Check that it is the file you meant."
             )
         # MoBY saves its trained encoder beside a momentum copy.
         prefix = next((key for key in (home, "encoder.") if key in found), next(iter(found)))
         if len(found) > 1 and prefix not in (home, "encoder."):
             raise LayoutError(
-                f"holds several backbones ({_some(list(found))}). "
-                "Pick one with init_cfg's `prefix`."
+                f"holds several backbones ({some(list(found))}). Pick one with init_cfg's `prefix`."
             )
         theirs, ours = (
             "Shuffle" if name == "Shuffle" else "Swin" for name in (found[prefix], family)
@@ -231,7 +230,7 @@ class _Plan:
         }
         if any(faults.values()):
             lines = "".join(
-                f"\n  {len(keys)} {fault}: {_some(keys)}" for fault, keys in faults.items() if keys
+                f"\n  {len(keys)} {fault}: {some(keys)}" for fault, keys in faults.items() if keys
             )
             raise LayoutError(
                 f"does not fit the model. Its tensors:{lines}\n"
@@ -240,7 +239,7 @@ class _Plan:
             )
         if broken := [key for key, old, _ in pairs if not old.float().isfinite().all()]:
             raise LayoutError(
-                f"holds NaN or infinity in {_some(broken)}. "
+                f"holds NaN or infinity in {some(broken)}. "
                 "Its training diverged: use an earlier checkpoint."
             )
 
@@ -270,7 +269,3 @@ def class_names(meta: Mapping[str, Any] | None) -> list[str]:
     return [
         str(name).replace("_", " ").strip().casefold() for name in (meta or {}).get("classes") or ()
     ]
-
-
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:3]) + ", ..." * (len(items) > 3)

@@ -81,3 +81,14 @@ def test_full_size_logits_are_never_held():
         labels = resize_argmax(logits, (256, 64))
         resize_cross_entropy(logits, labels, torch.ones(1, 256, 64))[0].backward()
     assert max(sizes) <= 20 * 256 * 64 / 8
+
+
+@given(st.integers(0, 99), small, st.integers(1, 4), st.booleans())
+def test_dropping_classes_that_cannot_win_changes_no_label(seed, source, stride, align):
+    """Smooth logits, as a trained head gives: most classes win nowhere in a strip."""
+    coarse = torch.randn(1, 40, 3, 3, generator=torch.Generator().manual_seed(seed)).double()
+    logits = resize(coarse, source) + 0.05 * torch.randn(1, 40, *source)
+    padded, size = [side * stride for side in source], [9 * side + 5 for side in source]
+    assert dispatch.prunes_classes(logits, size)
+    labels = resize_argmax(logits, size, padded_size=padded, align_corners=align)
+    assert torch.equal(labels, resize(resize(logits, padded, align), size, align).argmax(1))

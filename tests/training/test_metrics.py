@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import subprocess
 import sys
@@ -6,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from pycocotools import mask as coco_mask
 
 import swin_mm  # noqa: F401
 from swin_mm.data.datasets import InstanceDataset
 from swin_mm.errors import UserError
-from swin_mm.training.metrics import CocoMetric, IoUMetric, decode_label_map
+from swin_mm.training.metrics import CocoMetric, IoUMetric
 
 SIZE = (150, 170)
 
@@ -186,7 +189,8 @@ def test_iou_equals_mmsegs():
     )
     assert details["confusion"][1][2] == ((truth == 1) & (guess == 2)).sum()
     assert [w["index"] for w in details["worst"]] == [11, 10, 9, 8, 7, 6]
-    assert np.array_equal(decode_label_map(details["worst"][0]["prediction"]), guess[11])
+    stored = io.BytesIO(base64.b64decode(details["worst"][0]["prediction"]))
+    assert np.array_equal(Image.open(stored), guess[11])
 
 
 def test_a_label_that_is_no_class_is_an_error():

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from swin_mm.errors import UserError
 from swin_mm.ops import dispatch
-from swin_mm.ops.boxes import apply_deltas, clip, widened
+from swin_mm.ops.boxes import apply_deltas, clip
+from swin_mm.ops.precision import widened
 
 
 def can_decode(coder: Any) -> bool:

@@ -17,8 +17,9 @@ from torch.nn.modules.utils import _pair
 from torch.utils.checkpoint import checkpoint
 
 from swin_mm.ops import dispatch
-from swin_mm.ops.boxes import clip, widened
+from swin_mm.ops.boxes import clip
 from swin_mm.ops.conv import accelerate
+from swin_mm.ops.precision import widened
 from swin_mm.ops.roi_align import crop_masks
 from swin_mm.registry import MODELS
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from swin_mm.heads.detection.boxes import can_decode, decode, suppress
 from swin_mm.heads.detection.extractor import SingleRoIExtractor
 from swin_mm.heads.detection.mask_head import FCNMaskHead
-from swin_mm.ops.boxes import widened
 from swin_mm.ops.conv import accelerate
+from swin_mm.ops.precision import widened
 from swin_mm.registry import MODELS
 
 _BOX_HEADS = (

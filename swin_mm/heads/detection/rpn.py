@@ -14,8 +14,8 @@ from torch import Tensor
 
 from swin_mm.heads.detection.assigner import AnchorAssigner
 from swin_mm.heads.detection.boxes import can_decode, decode, suppress
-from swin_mm.ops.boxes import widened
 from swin_mm.ops.conv import accelerate, conv3x3
+from swin_mm.ops.precision import widened
 from swin_mm.registry import MODELS
 
 
