@@ -26,7 +26,7 @@ from swin_mm.inference.devices import amp_dtype, choose_device
 from swin_mm.training import distributed
 from swin_mm.training.console import Console
 from swin_mm.training.optimizer import wants_amp
-from swin_mm.training.stopping import StopRequest
+from swin_mm.training.stopping import StopRequest, explaining_shortages
 
 _run_numbers = itertools.count()
 
@@ -52,7 +52,8 @@ class BaseRunner(mmengine.runner.Runner):
         if number := next(_run_numbers):
             options["experiment_name"] = f"{options.get('experiment_name') or 'run'}_{number}"
         self.console, self.stop_request = Console(), StopRequest()
-        super().__init__(model, os.fspath(work_dir), **options)
+        with explaining_shortages():
+            super().__init__(model, os.fspath(work_dir), **options)
         self._load_from: str | None = os.fspath(self._load_from) if self._load_from else None
         self.amp_dtype = None
         if wants_amp(self.cfg):
@@ -102,6 +103,8 @@ class BaseRunner(mmengine.runner.Runner):
         logger = super().build_logger(log_level, **options)
         if log_level not in ("DEBUG", logging.DEBUG):
             logger.handlers[0] = self.console
+        for handler in logger.handlers[1:]:  # a full disk gets one message, not a trace a line
+            handler.handleError = lambda record: None
         return logger
 
     def _log_env(self, env_cfg: dict) -> None:

@@ -1,3 +1,4 @@
+import errno
 import os
 import random
 import resource
@@ -109,6 +110,16 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(
     assert not list(tmp_path.glob(".*.partial"))
     training_runner(run_config(), work_dir=tmp_path, resume=True).train()
     results(tmp_path).assert_same_as(finished_run())
+
+
+def test_a_disk_that_is_full_from_the_start_gets_one_message(run_config, tmp_path, monkeypatch):
+    def dump(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    config = run_config()
+    monkeypatch.setattr(type(config), "dump", dump)
+    with pytest.raises(UserError, match="the disk is full"):
+        training_runner(config, work_dir=tmp_path)
 
 
 def test_a_slow_run_saves_between_its_intervals(run_config, tripwire, tmp_path, monkeypatch):
