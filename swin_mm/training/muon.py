@@ -17,11 +17,12 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
     The Newton-Schulz rounds run on the small Gram matrix, so the wide one is multiplied twice.
     """
-    matrix = matrix / matrix.square().sum((-2, -1), keepdim=True).sqrt().clamp(min=1e-20)
     gram, (a, b, c) = matrix @ matrix.mT, _QUINTIC
     if gram.is_cuda:  # the rounds would magnify TF32's errors, if it is switched on
         gram = gram.double()
-    total = identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    squares = (gram * identity).sum((-2, -1), keepdim=True).clamp(min=1e-30)
+    total, gram = identity * squares.rsqrt(), gram / squares
     for _ in range(5):
         factor = a * identity + b * gram + c * (gram @ gram)
         total, gram = factor @ total, factor @ gram @ factor

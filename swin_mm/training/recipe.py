@@ -64,7 +64,7 @@ def fine_tune(
 
 
 def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
-    """AdamW, a warm-up and a decay to zero. Longer runs take smaller steps."""
+    """The optimiser, a warm-up and a decay to zero. Longer runs take smaller steps."""
     semantic = bool(config.model.get("decode_head"))
     rate, backbone = 6e-4, 0.25
     if not (config.get("load_from") or config.model.backbone.get("init_cfg")):
@@ -79,10 +79,11 @@ def _set_schedule(config: Config, steps: int, batch_size: int) -> None:
     elif config.model.roi_head.get("mask_head"):
         parts["conv_logits"] = dict(lr_mult=5.0)
     optimizer = "AdamW"
-    if not (semantic or config.get("load_from")):  # fresh heads, apart from their last layers
-        optimizer = "swin_mm.MuonAdamW"
-        parts |= {key: dict(muon=3.0) for key in ("neck", "rpn_conv", "roi_head")}
-        parts |= {key: dict(muon=0.0) for key in ("fc_cls.weight", "fc_reg.weight")}
+    if not config.get("load_from"):  # fresh heads; the longest key wins, so not their last layers
+        optimizer, parts["_head"] = "swin_mm.MuonAdamW", dict(muon=3.0)
+        if not semantic:
+            parts["neck"] = dict(muon=3.0)
+            parts |= {key: dict(muon=0.0) for key in ("rpn_cls", "rpn_reg", "fc_cls", "fc_reg")}
     config.optim_wrapper = dict(
         type="OptimWrapper",
         constructor="swin_mm.NoDecayConstructor",

@@ -74,7 +74,9 @@ def explaining_shortages() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise UserError("the disk is full; make room on it. --resume then continues a run") from error
+        raise UserError(
+            "the disk is full; make room on it. --resume then continues a run"
+        ) from error
     except (MemoryError, RuntimeError) as error:
         if _STARVED_WORKER.search(str(error)):
             raise UserError(

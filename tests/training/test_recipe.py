@@ -105,11 +105,12 @@ def test_a_whole_model_keeps_all_but_its_class_layers(
     assert changed == ({"conv_seg"} if "uper" in name else {"fc_cls", "fc_reg", "conv_logits"})
 
 
+@pytest.mark.parametrize("name", ["cascade-mask-rcnn_swin-t", "upernet_shuffle-t"])
 def test_fresh_hidden_layers_take_muons_steps_and_resume_exactly(
-    tiny_config, shapes, results, tripwire, one_thread, tmp_path
+    name, tiny_config, shapes, results, tripwire, one_thread, tmp_path
 ):
     options = {"train_dataloader.num_workers": 0, "val_dataloader.num_workers": 0, "report": False}
-    model = tiny_config("cascade-mask-rcnn_swin-t")
+    model = tiny_config(name)
     config = swin_mm.make_config(model, shapes, epochs=1, size=64, seed=0, cfg_options=options)
     runner = training_runner(config, work_dir=tmp_path / "whole")
     runner.train()
@@ -118,7 +119,7 @@ def test_fresh_hidden_layers_take_muons_steps_and_resume_exactly(
     assert by_muon == {
         name
         for name, weight in runner.network.named_parameters()
-        if weight.dim() > 1 and not re.search("backbone|_cls|_reg|conv_logits", name)
+        if weight.dim() > 1 and not re.search("backbone|_cls|_reg|conv_logits|conv_seg", name)
     }
 
     runner = training_runner(config, work_dir=tmp_path / "parts")
