@@ -135,11 +135,12 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _start_quickly(name: str, model: str | None) -> None:
+def _start_quickly(name: str, arguments: dict[str, Any]) -> None:
     """Settings that only a process of our own may take."""
     gc.set_threshold(100_000)  # the libraries make a million objects, and keep them all
     atexit.register(gc.freeze)
-    if name == "predict" and not (model and Path(model).is_file()):  # a config file is user code
+    brings_code = Path(arguments.get("model", "")).is_file() or "cfg_options" in arguments
+    if name in ("predict", "test") and not brings_code:
         defer_imports()
 
 
@@ -147,7 +148,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = vars(_parser().parse_args(argv))
     name = arguments.pop("command")
     if argv is None:
-        _start_quickly(name, arguments.get("model"))
+        _start_quickly(name, arguments)
     for option in arguments.keys() & {option.name for option in fields(data.ReadOptions)}:
         arguments["data_options"][option] = arguments.pop(option)
     own: dict[str, Any] = {"list": _list, "check": _check, "config": _config, "predict": _predict}

@@ -28,7 +28,7 @@ for scope, kind, name, home in json.load(sys.stdin):
         missed.append([scope, kind, name])
 print(json.dumps(missed))
 """
-PREDICT = """
+COMMAND = """
 import sys
 from swin_mm.cli import main
 
@@ -59,7 +59,7 @@ def test_every_name_gives_the_class_that_an_eager_import_gives():
 
 
 @pytest.mark.parametrize("name", ["upernet_swin-t", "cascade-mask-rcnn_shuffle-t"])
-def test_the_command_predicts_the_same_without_the_heavy_imports(name, tiny_file, shapes, tmp_path):
+def test_the_commands_give_the_same_without_the_heavy_imports(name, tiny_file, shapes, tmp_path):
     options = {"report": False, "train_dataloader.num_workers": 0, "val_dataloader.num_workers": 0}
     options["model.test_cfg.rcnn.score_thr"] = 0.0
     run = swin_mm.train(
@@ -68,7 +68,10 @@ def test_the_command_predicts_the_same_without_the_heavy_imports(name, tiny_file
     image = shapes / "test/test_001.png"
     swin_mm.predict(run.checkpoint, image, tmp_path / "eager")
     command = ["predict", run.checkpoint, image, "--out", tmp_path / "deferred"]
-    assert python(PREDICT, *command) == "loaded: []"
+    assert python(COMMAND, *command) == "loaded: []"
+
+    python(COMMAND, "test", run.checkpoint)
+    assert json.loads((tmp_path / "test/metrics.json").read_text()) == run.metrics
 
     def read(folder):
         if name.startswith("upernet"):
