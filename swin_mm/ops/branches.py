@@ -180,10 +180,11 @@ class _Branch(torch.autograd.Function):
                 norm.backward(tokens, order, rows.numpy(), gradient, rows_of(grad_x), norm_sums)
             return [grad_first, grad_second, grad_bias, norm_sums, *mix_sums]
 
-        grad_first, grad_second, grad_bias, norm_sums, *mix_sums = (
+        totals: list[Any] = [
             None if parts[0] is None else reduce(iadd, parts)
             for parts in zip(*_over_strips(mix, compute), strict=True)
-        )
+        ]
+        grad_first, grad_second, grad_bias, norm_sums, *mix_sums = totals
         grad_first_bias, *tables = (torch.from_numpy(sums.sum(0)) for sums in mix_sums)
         grads = [
             *(None, None, None, None, grad_x, *norm.finish(tokens, rows_of(grad_x), norm_sums)),
