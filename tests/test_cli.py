@@ -132,6 +132,17 @@ def test_a_folder_with_no_training_split_can_be_scored(tiny_file, shapes, tmp_pa
     assert read(tmp_path / "test/metrics.json") == read(tmp_path / "metrics.json")
 
 
+def test_scoring_warns_of_an_image_that_was_trained_on(tiny_file, shapes, tmp_path, monkeypatch):
+    model, warned = tiny_file("upernet_swin-t"), []
+    run("train", model, "--data", shapes, "--work-dir", tmp_path, "--epochs", 1, *QUICK)
+    leaky = shutil.copytree(shapes, tmp_path / "leaky")
+    shutil.copy(leaky / "train/train_001.png", leaky / "val/val_001.png")
+    monkeypatch.setattr("swin_mm.training.api.print_log", lambda text, *_: warned.append(text))
+    run("test", tmp_path / "best.pth", "--data", leaky)
+    assert any("The same image in train and val" in text for text in warned)
+    assert "does not exist" in refusal("test", tmp_path / "best.pth", "--data", tmp_path / "gone")
+
+
 def test_demo(tiny_file, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "IMAGES", {"train": 4, "val": 1, "test": 2})
     monkeypatch.chdir(tmp_path)

@@ -12,7 +12,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 
 from swin_mm import catalog
-from swin_mm.data import Description, check_dataset, read_dataset
+from swin_mm.data import Description, check_dataset, inspect_dataset
 from swin_mm.errors import UserError
 from swin_mm.inference.loading import ModelName, resolve
 from swin_mm.openmmlab.config import load_config, task_of
@@ -72,7 +72,8 @@ def make_config(
     start = _choose_weights(config, model, weights)
 
     if data is not None:
-        description = _reported(check_dataset(data, task, **data_options))
+        description = check_dataset(data, task, **data_options)
+        _warn_of_problems(description)
         fine_tune(
             config,
             description,
@@ -151,7 +152,10 @@ def test(
         split = split or dataset.split
 
     if data is not None:
-        description = _reported(read_dataset(data, task_of(config), **(data_options or {})))
+        description = inspect_dataset(data, task_of(config), **(data_options or {}))
+        if not description.splits:  # any other error stops only training
+            raise UserError(description.error)
+        _warn_of_problems(description)
         steps = [
             step for step in dataset.pipeline if not ("Load" in step.type or "Pack" in step.type)
         ]
@@ -174,10 +178,10 @@ def test(
 test.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it where it is imported
 
 
-def _reported(description: Description) -> Description:
+def _warn_of_problems(description: Description) -> None:
     for problem in description.problems:
-        print_log(problem, "current", logging.WARNING)
-    return description
+        if problem != description.error:
+            print_log(problem, "current", logging.WARNING)
 
 
 def _choose_weights(
