@@ -6,6 +6,7 @@ import socket
 import sys
 from copy import deepcopy
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -159,9 +160,14 @@ def finished_run(run_config, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def run_tool():
-    """Run a script as the command line would, without importing torch again."""
+    """Run a script as the command line would, without importing torch again.
+
+    "mmdet" and "mmseg" stand for those packages' own train.py.
+    """
 
     def run(script, *arguments):
+        if script in ("mmdet", "mmseg"):
+            script = Path(find_spec(script).origin).parent / ".mim/tools/train.py"
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "argv", [str(script), *map(str, arguments)])
             patch.setenv("LOCAL_RANK", os.getenv("LOCAL_RANK", "0"))  # the stock tools set it

@@ -4,8 +4,6 @@ import os
 import shutil
 import signal
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -30,12 +28,8 @@ class Entry:
         self.forkable = ["val_evaluator.type=CocoMetric"] * self.by_epoch  # see `fork`
         if name == "swin-mm":
             self.run = lambda *words: main(["train", *map(str, words)])
-        elif name == "train.py":
-            self.run = partial(run_tool, name)
         else:
-            self.run = partial(
-                run_tool, Path(find_spec(name).origin).parent / ".mim/tools/train.py"
-            )
+            self.run = partial(run_tool, name)
 
     def train(self, folder, *options, flags=(), length=SIX_STEPS):
         options = "--cfg-options", length[self.by_epoch], *options
@@ -68,7 +62,7 @@ def test_an_empty_folder_has_nothing_to_resume(entry, tmp_path):
     assert "nothing to resume" in entry.refusal(tmp_path, flags=["--resume"])
 
 
-def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(entry, results, tmp_path):
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(entry, tmp_path):
     entry.train(tmp_path, length=THREE_STEPS)
     before = (tmp_path / "last.pth").read_bytes()
     message = entry.refusal(tmp_path, "optim_wrapper.optimizer.lr=1e30", flags=["--resume"])

@@ -1,6 +1,4 @@
 import pickle
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,23 +11,22 @@ from swin_mm.training import base_runner
 DETECTOR = "mask-rcnn_shuffle-t"
 
 
-def stock_train(package):
-    return Path(find_spec(package).origin).parent / ".mim/tools/train.py"
-
-
-@pytest.mark.parametrize("script", ["train.py", stock_train("mmseg")], ids=["ours", "mmseg"])
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [("train.py", "upernet_swin-t"), ("mmseg", "upernet_swin-t"), ("mmdet", DETECTOR)],
+)
 def test_amp_on_a_cpu_without_bfloat16_changes_nothing(
-    script, run_tool, finished_run, results, tmp_path, capsys, monkeypatch
+    script, name, run_tool, finished_run, results, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setattr(base_runner, "amp_dtype", lambda *_: None)
-    run_tool(script, finished_run().folder / "config.py", "--work-dir", tmp_path, "--amp")
-    results(tmp_path).assert_same_as(finished_run())
+    run_tool(script, finished_run(name).folder / "config.py", "--work-dir", tmp_path, "--amp")
+    results(tmp_path).assert_same_as(finished_run(name))
     assert "--amp is off" in capsys.readouterr().out
 
 
 def test_mmsegs_resume_is_not_misled_by_load_from(run_tool, finished_run, results, tmp_path):
     folder = finished_run().folder
-    command = [stock_train("mmseg"), folder / "config.py", "--work-dir", tmp_path]
+    command = ["mmseg", folder / "config.py", "--work-dir", tmp_path]
     options = ["--cfg-options", f"load_from={folder / 'last.pth'}"]
     run_tool(*command, *options, "train_cfg.max_iters=1")
     run_tool(*command, "--resume", *options, "train_cfg.max_iters=2")
@@ -39,6 +36,7 @@ def test_mmsegs_resume_is_not_misled_by_load_from(run_tool, finished_run, result
 @pytest.mark.parametrize(
     ("script", "arguments", "message"),
     [
+        ("train.py", ["--resume"], "nothing to resume"),
         ("train.py", ["--auto-scale-lr"], "base_batch_size"),
         ("test.py", ["absent.pth", "--tta"], "for semantic segmentation only"),
         ("test.py", ["absent.pth", "--out", "a.json"], ".pkl"),
