@@ -17,10 +17,10 @@ from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from swin_mm.ops import token_kernels, window_kernels
-from swin_mm.ops.dispatch import lanes, strip_rows
+from swin_mm.ops import sparse, token_kernels, window_kernels
+from swin_mm.ops.dispatch import seeks_zeros, skips_zeros, strip_rows, strip_threads
 from swin_mm.ops.fused_norm import Norm, affine_of, array, rows_of
-from swin_mm.ops.host import empty, in_lanes, parallel_for, scratch
+from swin_mm.ops.host import empty, in_shares, parallel_for, scratch
 from swin_mm.ops.token_kernels import LANES, PARTS
 from swin_mm.ops.tokens import kept_images
 from swin_mm.ops.windows import Layout
@@ -31,7 +31,7 @@ _MIN_ROWS = 1024  # with fewer, reading the weights again costs more than the ca
 def _runs(items: int, rows: int, first: Tensor) -> Iterator[slice]:
     """Split `items`, which hold `rows` tokens in all, into strips of the layer `first`."""
     strips = max(1, rows // max(strip_rows(first, len(first)) or 0, _MIN_ROWS))
-    strips = min(items, strips * lanes(rows))
+    strips = min(items, strips * strip_threads(rows))
     return (slice(items * i // strips, items * (i + 1) // strips) for i in range(strips))
 
 
@@ -44,6 +44,7 @@ class _Activation:
             kept_images(x, drop).bool().numpy().repeat(x.shape[1] * x.shape[2])
         )
         self.strips = list(_runs(len(self.order), len(self.order), first))
+        self.has_zeros = not gelu and seeks_zeros(len(self.order), x.shape[3])
 
     def forward(self, strip: int, hidden: ndarray, bias: ndarray, out: ndarray) -> None:
         parallel_for(token_kernels.activate, PARTS, hidden, bias, out, self.gelu)
@@ -62,6 +63,8 @@ class _Activation:
 
 class _Attention:
     """The middle of an attention branch, whose tokens are ordered by window, without pads."""
+
+    has_zeros = False
 
     def __init__(
         self, x: Tensor, drop: float, first: Tensor, bias: Tensor, layout: Layout, scale: float
@@ -105,9 +108,17 @@ class _Attention:
 
 
 def _over_strips(mix: Any, work: Callable[[range], Any]) -> list[Any]:
-    """Call `work` on each lane's run of strips."""
-    strips, count = len(mix.strips), max(1, min(len(mix.strips), lanes(len(mix.order))))
-    return in_lanes(lambda i: work(range(strips * i // count, strips * (i + 1) // count)), count)
+    """Call `work` on each thread's run of strips."""
+    strips, count = len(mix.strips), max(1, min(len(mix.strips), strip_threads(len(mix.order))))
+    return in_shares(lambda i: work(range(strips * i // count, strips * (i + 1) // count)), count)
+
+
+def _multiply(mix: Any, hidden: Tensor, other: Tensor, out: Tensor, add: bool = False) -> None:
+    """out = hidden @ other, or += with `add`. `hidden` comes out of `mix`, in either direction."""
+    if mix.has_zeros and skips_zeros(hidden):
+        sparse.multiply(hidden, other.contiguous(), out, add)
+    else:
+        out.addmm_(hidden, other, beta=int(add))
 
 
 def _result(x: Tensor, order: ndarray) -> Tensor:
@@ -126,7 +137,7 @@ class _Branch(torch.autograd.Function):
         bias = np.zeros(width, np.float32) if first_bias is None else array(first_bias)
         closing = affine_of(channels, 0, gain, 0 if second_bias is None else gain * second_bias)
         saved = empty((len(mix.order), width), x) if keep else None
-        out = _result(x, mix.order)
+        out, turned = _result(x, mix.order), second.T.contiguous() if mix.has_zeros else second.T
 
         def compute(strips: range) -> None:
             for i in strips:
@@ -138,7 +149,7 @@ class _Branch(torch.autograd.Function):
                     1 if isinstance(mix, _Activation) else 2, (len(order), second.shape[1]), x
                 )
                 mix.forward(i, torch.mm(rows, first.T, out=hidden).numpy(), bias, mixed.numpy())
-                rows = torch.mm(mixed, second.T, out=rows)
+                _multiply(mix, mixed, turned, rows)
                 arguments = tokens, order, rows.numpy(), closing, rows_of(out)
                 parallel_for(token_kernels.add_rows, PARTS, *arguments)
 
@@ -159,9 +170,11 @@ class _Branch(torch.autograd.Function):
             grad_bias = x.new_zeros(channels)
             new = empty if strips else lambda shape, like: like.new_zeros(shape)
             grad_first = new(first.shape, x) if ctx.needs_input_grad[7] else None
-            grad_second = new(second.shape, x) if ctx.needs_input_grad[9] else None
+            grad_second = None  # transposed, and laid out as its product needs
+            if ctx.needs_input_grad[9]:
+                grad_second = new(second.T.shape, x) if mix.has_zeros else new(second.shape, x).T
             for i in strips:
-                order, beta = mix.order[strip := mix.strips[i]], int(i > strips.start)
+                order, add = mix.order[strip := mix.strips[i]], i > strips.start
                 rows = scratch(0, (len(order), channels), x)
                 mixed, grad_mixed = (
                     scratch(slot, (len(order), second.shape[1]), x) for slot in (1, 2)
@@ -173,10 +186,11 @@ class _Branch(torch.autograd.Function):
                 inputs = array(saved[strip]), ctx.bias, mixed.numpy()
                 grad_hidden = mix.backward(i, *inputs, grad_mixed, mix_sums)
                 if grad_second is not None:
-                    grad_second.addmm_(rows.T, mixed, beta=beta)
+                    _multiply(mix, mixed.T, rows, grad_second, add)
                 if grad_first is not None:
-                    grad_first.addmm_(grad_hidden.T, norm.forward(tokens, order, rows), beta=beta)
-                torch.mm(grad_hidden, first, out=rows)
+                    norm.forward(tokens, order, rows)
+                    _multiply(mix, grad_hidden.T, rows, grad_first, add)
+                _multiply(mix, grad_hidden, first, rows)
                 norm.backward(tokens, order, rows.numpy(), gradient, rows_of(grad_x), norm_sums)
             return [grad_first, grad_second, grad_bias, norm_sums, *mix_sums]
 
@@ -185,6 +199,7 @@ class _Branch(torch.autograd.Function):
             for parts in zip(*_over_strips(mix, compute), strict=True)
         ]
         grad_first, grad_second, grad_bias, norm_sums, *mix_sums = totals
+        grad_second = None if grad_second is None else grad_second.T
         grad_first_bias, *tables = (torch.from_numpy(sums.sum(0)) for sums in mix_sums)
         grads = [
             *(None, None, None, None, grad_x, *norm.finish(tokens, rows_of(grad_x), norm_sums)),

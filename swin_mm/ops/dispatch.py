@@ -16,7 +16,8 @@ TOKEN_LANES = 32  # the same for the backbones' kernels; also a head's width
 MAX_THREADS = 32  # beyond it, a strip no longer gives every thread a matrix product
 
 _STRIP = 1 << 20  # elements of a strip's widest tensor: it stays in a CPU's last-level cache
-_LANE_ROWS = 512  # with fewer, a thread spends its time on reading all of the weights
+_OWN_ROWS = 512  # with fewer, a thread spends its time on reading all of the weights
+_SPARSE_ROWS = 384  # for each thread
 _TRANSFORM_COST = 40  # of moving one value into or out of Winograd's domain, in multiply-adds
 _WEIGHT_COST = 50  # of transforming and streaming the weights, in tiles
 _BAND_COST = 40  # of one value of a banded product, in multiply-adds
@@ -128,7 +129,19 @@ def prunes_classes(logits: Tensor, size: tuple[int, int]) -> bool:
     return plain_cpu(logits) and classes > 16 and size[0] * size[1] > 64 * rows * columns
 
 
-def lanes(rows: int) -> int:
+def seeks_zeros(rows: int, channels: int) -> bool:
+    """Whether an MLP with ReLU is large enough for skipping zeros to repay transposing a weight."""
+    large = channels >= 96 and rows >= _SPARSE_ROWS * torch.get_num_threads()
+    return large and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def skips_zeros(x: Tensor) -> bool:
+    """Whether a sample of a matrix's rows has enough zeros for the sparse product to win."""
+    sample = x.numpy()[:: len(x) // 16 | 1]
+    return bool((sample != 0).mean() < 0.7)
+
+
+def strip_threads(rows: int) -> int:
     """How many threads take strips of their own. With too few rows, they share each strip."""
     threads = torch.get_num_threads()
-    return threads if shares_threads() and rows >= _LANE_ROWS * threads else 1
+    return threads if shares_threads() and rows >= _OWN_ROWS * threads else 1

@@ -39,7 +39,7 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
     Sharing theirs also honours `torch.set_num_threads` and is as safe to fork as torch is.
     The kernel must release the GIL.
     """
-    threads = 1 if "lane" in vars(_local) else min(torch.get_num_threads(), count)
+    threads = 1 if "share" in vars(_local) else min(torch.get_num_threads(), count)
     launch = _openmp_launcher() if threads > 1 else None
     if launch is None:
         kernel(0, count, *arguments)
@@ -62,29 +62,29 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
         raise errors[0] if errors else RuntimeError("A thread was interrupted before it finished.")
 
 
-def in_lanes(work: Callable[[int], Result], lanes: int) -> list[Result]:
-    """`work(lane)` for each lane at once, without gradients. Its operators get one thread each.
+def in_shares(work: Callable[[int], Result], shares: int) -> list[Result]:
+    """`work(share)` for each share at once, without gradients. Its operators get one thread each.
 
-    A lane keeps its data in one core's cache, and waits for no other between operators.
+    A share keeps its data in one core's cache, and waits for no other between operators.
     """
-    if lanes == 1:
+    if shares == 1:
         return [work(0)]
-    memories, inference = vars(_local).setdefault("lanes", {}), torch.is_inference_mode_enabled()
+    memories, inference = vars(_local).setdefault("shares", {}), torch.is_inference_mode_enabled()
     results: dict[int, Result] = {}
 
     def run(start: int, stop: int) -> None:
         own = vars(_local).copy()  # the other threads' locals do not outlive this call
         try:
             with torch.inference_mode(inference), torch.no_grad():
-                for lane in range(start, stop):
-                    vars(_local).update(lane=lane, slots=memories.setdefault(lane, {}))
-                    results[lane] = work(lane)
+                for share in range(start, stop):
+                    vars(_local).update(share=share, slots=memories.setdefault(share, {}))
+                    results[share] = work(share)
         finally:
             vars(_local).clear()
             vars(_local).update(own)
 
-    parallel_for(run, lanes)
-    return [results[lane] for lane in range(lanes)]
+    parallel_for(run, shares)
+    return [results[share] for share in range(shares)]
 
 
 def pixels(x: Tensor) -> np.ndarray:

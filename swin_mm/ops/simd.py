@@ -108,6 +108,25 @@ def item(_: Any, array: Any, index: Any) -> tuple:
     return array.dtype(array, index), generate
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> tuple:
+    """Start fetching the cache line of `array[index]`, which may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list) -> None:
+        address = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # to read, nearest cache, data
+
+    return types.void(array, index), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> tuple:
+    """The position of the lowest set bit of an integer that is not zero."""
+    return bits(bits), lambda _, builder, __, values: builder.cttz(values[0], cgutils.true_bit)
+
+
 def _lanewise(name: Any, build: Callable) -> None:
     """Let kernels call `name` on two or more vectors and numbers, as `build(builder, ...)`."""
 

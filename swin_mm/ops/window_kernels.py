@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from swin_mm.ops.dispatch import TOKEN_LANES as LANES
-from swin_mm.ops.simd import decay, if_less, inline, item, kernel, store, vectors_of
+from swin_mm.ops.simd import decay, if_less, inline, item, kernel, prefetch, store, vectors_of
 
 TILE = 20  # the side of a convolution's tile: with its border, it stays in the second-level cache
 _HALF = LANES // 2
@@ -25,10 +25,18 @@ def _store_five(out: ndarray, row: int, column: int, vectors: tuple) -> None:
 
 
 @inline
-def _product(a: ndarray, b: ndarray, out: ndarray, rows: int, inner: int) -> None:
-    """out[:rows] = a[:rows, :inner] @ b[:inner]."""
+def _product(a: ndarray, b: ndarray, out: ndarray, inner: int, ahead: tuple) -> None:
+    """out[:slots] = a[:slots, :inner] @ b[:inner].
+
+    Meanwhile it fetches what a later step needs: `ahead` is an array, each slot's row of it, and
+    the range of columns at which a head starts.
+    """
+    x, rows, columns = ahead
     for c in range(0, b.shape[1], _HALF):
-        for i in range(0, rows, 5):
+        for i in range(0, len(rows), 5):
+            for slot in range(i, min(i + 5, len(rows)) if c < LANES else i):
+                for column in columns:
+                    prefetch(x, (item(rows, (slot,)), column + c))
             s0 = s1 = s2 = s3 = s4 = zeros(b)
             for k in range(inner):
                 row = load(b, (k, c))
@@ -61,12 +69,12 @@ def _write(x: ndarray, rows: ndarray, column: int, scale: float, values: ndarray
 
 
 @inline
-def _pair_up(keys: ndarray, queries: ndarray, turned: ndarray, out: ndarray, slots: int) -> None:
+def _pair_up(keys: ndarray, queries: ndarray, turned: ndarray, out: ndarray, ahead: tuple) -> None:
     """out[key, query] = keys[key] · queries[query]."""
-    for slot in range(slots):
+    for slot in range(len(ahead[1])):
         for c in range(LANES):
             turned[c, slot] = queries[slot, c]
-    _product(keys, turned, out, slots, LANES)
+    _product(keys, turned, out, LANES, ahead)
 
 
 @inline
@@ -139,22 +147,28 @@ def attend(
                 _read(qkv, places, column, load_head(qkv_bias, (column,)), scale, q)
                 for c, vectors in ((channels + column, k), (2 * channels + column, v)):
                     _read(qkv, places, c, load_head(qkv_bias, (c,)), 1.0, vectors)
-                _pair_up(k, q, turned, weights, slots)
+                own = range(column, column + 1)
+                _pair_up(k, q, turned, weights, (out, places, own))
                 _softmax(weights, bias[head], groups[window], penalty)
-                _product(weights.T, v, result, slots, slots)
+                following = rows[min(window + (head + 1) // heads, len(rows) - 1)]
+                thirds = range((column + LANES) % channels, 3 * channels, channels)
+                next_qkv = qkv, following, thirds
+                ahead = (grad_out, places, own) if len(grad_out) else next_qkv
+                _product(weights.T, v, result, slots, ahead)
                 _write(out, places, column, 1.0, result)
                 if not len(grad_out):
                     continue
 
                 _read(grad_out, places, column, head_zeros(g), 1.0, g)
-                _pair_up(v, g, turned, grad, slots)
+                _pair_up(v, g, turned, grad, next_qkv)
                 _softmax_backward(weights, grad, bias_sums[part, head])
                 for j in range(3):
-                    if j == 0:
-                        _product(grad.T, k, result, slots, slots)
-                    else:
-                        _product(square[3 - j], q if j == 1 else g, result, slots, slots)
                     c = j * channels + column
+                    ahead = grad_qkv, places, range(c, c + 1)
+                    if j == 0:
+                        _product(grad.T, k, result, slots, ahead)
+                    else:
+                        _product(square[3 - j], q if j == 1 else g, result, slots, ahead)
                     total = _write(grad_qkv, places, c, 1.0 if j else scale, result)
                     store(qkv_sums, (part, c), load_head(qkv_sums, (part, c)) + total)
 
