@@ -156,11 +156,18 @@ def test(
         if not description.splits:  # any other error stops only training
             raise UserError(description.error)
         _warn_of_problems(description)
+        split = split or "val"
+        chosen = [name for name in description.splits if split in (name, "all")]
+        if chosen and not any(any(description.counts(name)) for name in chosen):
+            raise UserError(
+                f"--split {split} of {description.root} has no labels to score against. "
+                "Check the export, or choose another split."
+            )
         steps = [
             step for step in dataset.pipeline if not ("Load" in step.type or "Pack" in step.type)
         ]
         classes = contents["meta"]["dataset_meta"]["classes"]
-        use_test_data(config, description, split or "val", classes, data_options or {}, steps)
+        use_test_data(config, description, split, classes, data_options or {}, steps)
     elif split not in (None, "val") or data_options or not config.get("test_evaluator"):
         raise UserError("name the folder of images and labels to score with --data")
 

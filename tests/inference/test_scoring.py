@@ -1,6 +1,7 @@
 """`predict`'s files, scored by independent code, give `test`'s numbers; so does the ONNX file."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import swin_mm
+from swin_mm.inference.onnx_file import Session
 
 SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
 SIZES = [(70, 131), (150, 90), (40, 50)]
@@ -70,6 +72,17 @@ def test_coco_scores(checkpoint, exported, photo, tmp_path):
             assert result[f"coco/{kind}_mAP"] == pytest.approx(evaluation.stats[0], abs=1e-3)
 
 
+def test_a_split_with_no_labels_is_refused(checkpoint, photo, tmp_path):
+    write_images(tmp_path / "data/images", photo)
+    images = [
+        dict(id=i, file_name=f"{i}.jpg", height=h, width=w) for i, (h, w) in enumerate(SIZES, 1)
+    ]
+    coco = dict(images=images, annotations=[], categories=[dict(id=3, name="cat")])
+    (tmp_path / "data/annotations.json").write_text(json.dumps(coco))
+    with pytest.raises(swin_mm.UserError, match="no labels to score against"):
+        scores(checkpoint(DETECTOR), tmp_path)
+
+
 def test_label_map_scores(checkpoint, exported, photo, tmp_path):
     swin_mm.predict(checkpoint(SEGMENTOR), write_images(tmp_path / "data/images", photo), tmp_path)
     (tmp_path / "data/masks").mkdir()
@@ -87,5 +100,9 @@ def test_label_map_scores(checkpoint, exported, photo, tmp_path):
     assert scores(checkpoint(SEGMENTOR), tmp_path)["mIoU"] == pytest.approx(expected, abs=0.006)
     assert scores(exported(SEGMENTOR), tmp_path)["mIoU"] == pytest.approx(expected, abs=0.05)
 
+    stopped = mock.patch.object(Session, "__init__", side_effect=KeyError)
+    with stopped as opened, pytest.raises(KeyError):
+        scores(exported(SEGMENTOR), tmp_path)
+    assert opened.call_args.args[1] == "cpu"
     with pytest.raises(swin_mm.UserError, match="export it again"):
         scores(exported(SEGMENTOR), tmp_path, **{"model.decode_head.align_corners": True})
