@@ -128,7 +128,8 @@ class _Gather(torch.autograd.Function):
                 sums = _weighted_sums(table, uses, bins, weight.index_select(0, order))
             else:  # zeros and not None, so that every parameter gets a gradient
                 sums = grad.new_zeros(batch * height * width, channels)
-            grads.append(sums.view(batch, height, width, channels).permute(0, 3, 1, 2))
+            # `data` is no view, so autograd can add the map's other gradients to it in place.
+            grads.append(sums.view(batch, height, width, channels).permute(0, 3, 1, 2).data)
         return None, None, None, *grads
 
 

@@ -121,7 +121,7 @@ class _Convolution(torch.autograd.Function):
             _read(pixels(weight), weights, transforms.flipped_weight, 3)
             grad_x = empty(x.shape, x, channels_last=True)
         if ctx.needs_input_grad[1]:
-            image, grad_weights = pixels(x), scratch("weight gradients", shape, x)
+            image, grad_weights = pixels(x), empty(shape, x)
             grad_weight = empty(weight.shape, x, channels_last=True)
         for first, (points, inputs) in _strips(x, side, *weight.shape[:2]):
             _read(gradient, points, transforms.input, side, first)

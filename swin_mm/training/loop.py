@@ -1,7 +1,7 @@
 """The training loop. It can stop after any step, and go on from there exactly."""
 
 import bisect
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
 from mmengine.runner import BaseLoop
@@ -14,6 +14,7 @@ from swin_mm.training.batches import MicroBatch, StepLoader
 from swin_mm.training.console import format_scores, progress_bar
 from swin_mm.training.distributed import largest
 from swin_mm.training.evaluation import labels_follow_resize, validation_loss
+from swin_mm.training.heap import keeping_freed_memory
 from swin_mm.training.optimizer import take_step
 from swin_mm.training.stopping import Interrupted
 
@@ -64,8 +65,9 @@ class TrainLoop(BaseLoop):
         runner = self.runner
         runner.call_hook("before_train")
         bar = progress_bar("train", total=self.max_iters, initial=self.iter, unit="step")
+        memory = keeping_freed_memory() if runner.device.type == "cpu" else nullcontext()
         try:
-            with bar, runner.stop_request.listening():
+            with bar, memory, runner.stop_request.listening():
                 if self.owes_validation and runner.val_loop is not None:
                     self._validate()
                 while self.iter < self.max_iters and not self.stop_training:

@@ -23,9 +23,9 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
     squares = (gram * identity).sum((-2, -1), keepdim=True).clamp(min=1e-30)
     total, gram = identity * squares.rsqrt(), gram / squares
-    for _ in range(5):
+    for left in reversed(range(5)):
         factor = a * identity + b * gram + c * (gram @ gram)
-        total, gram = factor @ total, factor @ gram @ factor
+        total, gram = factor @ total, factor @ gram @ factor if left else gram
     return total.to(matrix.dtype) @ matrix
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from swin_mm.errors import UserError
+from swin_mm.training.heap import release_freed_memory
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
@@ -51,6 +52,8 @@ def shielded(loader: DataLoader) -> Generator[Any, None, None]:
     Terminals and schedulers signal every process of a job, and torch raises in the middle of a
     step when a worker dies. Close the generator when done: nothing else can stop the workers.
     """
+    if loader.num_workers:
+        release_freed_memory()
     with ExitStack() as restore:
         if hasattr(signal, "pthread_sigmask"):  # workers inherit the mask
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)

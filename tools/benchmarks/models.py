@@ -2,6 +2,7 @@
 
 import sys
 import zlib
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from benchmarks.harness import Settings, Workload
 from swin_mm.openmmlab.config import load_config, task_of
+from swin_mm.training.heap import keeping_freed_memory
 
 DETECTION_SIZE, SEGMENTATION_SIZE = (800, 1216), (512, 512)
 _GAINS = {
@@ -184,7 +186,11 @@ class TrainingStep(_WholeModel):
         from mmengine.optim import build_optim_wrapper
 
         super().__init__(head, settings, name)
-        self.config.optim_wrapper.optimizer.fused = name == "swin_mm" or None  # as our Runner's
+        self.lifelong = ExitStack()
+        if name == "swin_mm":  # as our Runner trains
+            self.config.optim_wrapper.optimizer.fused = True
+            if self.device.type == "cpu":
+                self.lifelong.enter_context(keeping_freed_memory())
         self.optimizer = build_optim_wrapper(self.model, self.config.optim_wrapper)
         self.losses: list[dict[str, Tensor]] = []
 

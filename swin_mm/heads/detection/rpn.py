@@ -125,8 +125,9 @@ class RPNHead(dense_heads.RPNHead):
         )  # (K, 3, 1), (K, 1, 3)
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
         pixels = ((image[:, None, None] * height + rows) * width + columns) * inside
-        patches = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, pixels.flatten())
-        patches = (patches.unflatten(0, inside.shape) * inside[..., None]).permute(0, 3, 1, 2)
+        # Its gradient takes one map of memory, and index_select's two.
+        patches = F.embedding(pixels, x.permute(0, 2, 3, 1).flatten(0, 2))
+        patches = (patches * inside[..., None]).permute(0, 3, 1, 2)
         hidden = F.linear(patches.flatten(1), self.rpn_conv.weight.flatten(1), self.rpn_conv.bias)
         own = torch.arange(len(anchor), device=x.device), anchor % shapes
         outputs = self._outputs(hidden.relu()[:, None, None])
