@@ -1,4 +1,4 @@
-"""Lets each training step on a CPU reuse the memory of the one before.
+"""Lets each training or test step on a CPU reuse the memory of the one before.
 
 glibc gives large blocks back to the system once they are freed, and the next step then has every
 page mapped and zeroed again. Other C libraries are left alone.
@@ -9,6 +9,8 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import torch
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
@@ -24,12 +26,12 @@ def release_freed_memory() -> None:
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """Keep freed memory until the block ends, unless the user has tuned malloc."""
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Keep freed memory during the block, if it computes on a CPU and malloc is not tuned."""
     tuned = "glibc.malloc" in os.getenv("GLIBC_TUNABLES", "") or any(
         name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
     )
-    if not _GLIBC or tuned:
+    if device.type != "cpu" or not _GLIBC or tuned:
         yield
         return
     for setting in _KEEPING.items():

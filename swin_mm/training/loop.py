@@ -1,7 +1,7 @@
 """The training loop. It can stop after any step, and go on from there exactly."""
 
 import bisect
-from contextlib import closing, nullcontext
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from mmengine.runner import BaseLoop
@@ -65,9 +65,8 @@ class TrainLoop(BaseLoop):
         runner = self.runner
         runner.call_hook("before_train")
         bar = progress_bar("train", total=self.max_iters, initial=self.iter, unit="step")
-        memory = keeping_freed_memory() if runner.device.type == "cpu" else nullcontext()
         try:
-            with bar, memory, runner.stop_request.listening():
+            with bar, keeping_freed_memory(runner.device), runner.stop_request.listening():
                 if self.owes_validation and runner.val_loop is not None:
                     self._validate()
                 while self.iter < self.max_iters and not self.stop_training:

@@ -17,6 +17,7 @@ from swin_mm.training.batches import seed_all
 from swin_mm.training.classes import check_head_classes, check_same_classes
 from swin_mm.training.console import format_scores
 from swin_mm.training.evaluation import EvaluationLoop, Scores, write_scores
+from swin_mm.training.heap import keeping_freed_memory
 from swin_mm.training.loop import TrainLoop
 from swin_mm.training.optimizer import build_optimizer
 from swin_mm.training.record import RunRecord
@@ -82,7 +83,8 @@ class Runner(BaseRunner):
                 self.load_checkpoint(source)
             elif not self._has_loaded:
                 raise UserError("there are no weights to test; name a checkpoint in load_from")
-            scores = self.test_loop.run()
+            with keeping_freed_memory(self.device):
+                scores = self.test_loop.run()
             self.call_hook("after_run")
             distributed.on_main(lambda: write_scores(folder, scores, self.test_evaluator))
             self._write_report(folder)

@@ -50,7 +50,7 @@ def test_malloc_is_restored_after_an_error_and_left_alone_if_tuned(monkeypatch, 
     monkeypatch.setattr(heap, "_GLIBC", glibc := mock.Mock())
     if tuned:
         monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "0")
-    with pytest.raises(KeyError), heap.keeping_freed_memory():
+    with pytest.raises(KeyError), heap.keeping_freed_memory(torch.device("cpu")):
         raise KeyError
     settings = dict(call.args for call in glibc.mallopt.call_args_list)
     assert settings == ({} if tuned else {-4: 65536, -3: 2**25, -1: 2**26})  # see mallopt(3)
