@@ -66,9 +66,9 @@ ROWS = {
     "cascade-predict": _predict("cascade-mask-rcnn", {"stock": 2}, 1.5, SLOW),
     "cascade-train": _train("cascade-mask-rcnn", 2, 1.5, None),
     "swin-forward": Row(_FORWARD, dict.fromkeys(_SWINS, 1.4), {"stock": 3, **_COMPILED}, QUICK),
-    "swin-backward": Row(_BOTH, dict.fromkeys(_SWINS, 1.3), {"stock": 2}, SLOW, memory=(0.6, 0.5)),
+    "swin-backward": Row(_BOTH, dict.fromkeys(_SWINS, 1.3), {"stock": 2}, QUICK, memory=(0.6, 0.5)),
     "shuffle-forward": Row(_FORWARD, {"swin_mm": 1}, {"swin_mm": 1}, QUICK, ours="swin_mm Shuffle"),
-    "shuffle-backward": Row(_BOTH, {"swin_mm": 1}, {"swin_mm": 1}, SLOW, ours="swin_mm Shuffle"),
+    "shuffle-backward": Row(_BOTH, {"swin_mm": 1}, {"swin_mm": 1}, QUICK, ours="swin_mm Shuffle"),
     "coco-scoring": Row(CocoScoring, {"stock": 10}, {}, LONG, agreement.identical),
 } | {
     f"command-{verb}-{head}": Row(partial(Command, verb, head), {"stock": None}, {}, calls)
