@@ -65,8 +65,9 @@ class TrainLoop(BaseLoop):
         runner = self.runner
         runner.call_hook("before_train")
         bar = progress_bar("train", total=self.max_iters, initial=self.iter, unit="step")
+        memory = keeping_freed_memory(runner.device, runner.network)
         try:
-            with bar, keeping_freed_memory(runner.device), runner.stop_request.listening():
+            with bar, memory, runner.stop_request.listening():
                 if self.owes_validation and runner.val_loop is not None:
                     self._validate()
                 while self.iter < self.max_iters and not self.stop_training:

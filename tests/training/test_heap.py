@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-from swin_mm.training import heap
+from swin_mm.training import heap, launch
 from swin_mm.training.launch import training_runner
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-MIB = 300
+DETECTOR, MIB = "mask-rcnn_swin-t", 300
 
 
 def resident_mib():
@@ -25,7 +25,7 @@ def keeps_a_freed_block():
 
 
 def test_training_keeps_freed_memory_until_it_ends(run_config, tripwire, tmp_path):
-    seen, runner = [], training_runner(run_config(), work_dir=tmp_path)
+    seen, runner = [], training_runner(run_config(DETECTOR), work_dir=tmp_path)
     tripwire(runner, "after_train_iter", 5, lambda _: seen.append(keeps_a_freed_block()))
     tripwire(runner, "after_val", 6, lambda _: seen.append(resident_mib()))
     tripwire(runner, "after_train", 6, lambda _: seen.append(resident_mib()))
@@ -35,14 +35,22 @@ def test_training_keeps_freed_memory_until_it_ends(run_config, tripwire, tmp_pat
 
 
 def test_data_workers_start_without_it(run_config, tripwire, tmp_path):
-    config = run_config(options={"val_dataloader.num_workers": 1, "train_cfg.max_iters": 1})
+    config = run_config(DETECTOR, {"val_dataloader.num_workers": 1, "train_cfg.max_epochs": 1})
     seen, runner = [], training_runner(config, work_dir=tmp_path)
-    tripwire(runner, "before_val", 1, lambda _: seen.append(keeps_a_freed_block()))
+    tripwire(runner, "before_val", 3, lambda _: seen.append(keeps_a_freed_block()))
     for point in ("before_val_epoch", "after_val"):
-        tripwire(runner, point, 1, lambda _: seen.append(resident_mib()))
+        tripwire(runner, point, 3, lambda _: seen.append(resident_mib()))
     runner.train()
     kept, before, after = seen
     assert kept and before - after > MIB / 2
+
+
+def test_a_segmentor_keeps_it_only_when_tested(run_config, tmp_path, monkeypatch):
+    monkeypatch.setattr(heap, "_GLIBC", glibc := mock.Mock())
+    training_runner(run_config(options={"train_cfg.max_iters": 1}), work_dir=tmp_path).train()
+    glibc.mallopt.assert_not_called()
+    launch.testing_runner(run_config(), tmp_path / "last.pth", work_dir=tmp_path).test()
+    glibc.mallopt.assert_any_call(-4, 0)
 
 
 @pytest.mark.parametrize("tuned", [False, True])

@@ -189,7 +189,7 @@ class TrainingStep(_WholeModel):
         self.lifelong = ExitStack()
         if name == "swin_mm":  # as our Runner trains
             self.config.optim_wrapper.optimizer.fused = True
-            self.lifelong.enter_context(keeping_freed_memory(self.device))
+            self.lifelong.enter_context(keeping_freed_memory(self.device, self.model))
         self.optimizer = build_optim_wrapper(self.model, self.config.optim_wrapper)
         self.losses: list[dict[str, Tensor]] = []
 
