@@ -1,64 +1,71 @@
 import platform
-import resource
-from pathlib import Path
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
 
 from swin_mm.training import heap, launch
-from swin_mm.training.launch import training_runner
 
-pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-DETECTOR, MIB = "mask-rcnn_swin-t", 300
+KEEP, RESTORE = mock.call.mallopt(-4, 0), mock.call.mallopt(-4, 65536)  # see mallopt(3)
+RELEASE = mock.call.malloc_trim(0)
 
+# In a new process: once an allocation has failed, glibc serves the thread from another heap.
+PROGRAM = """
+import resource, torch
+from swin_mm.training.heap import keeping_freed_memory, release_freed_memory
 
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 
+def kept(free=True):
+    if free:
+        torch.ones(300 << 20, dtype=torch.uint8)
+    print(resident() - start > 150 << 20)
 
-def keeps_a_freed_block():
-    block = torch.ones(MIB << 20, dtype=torch.uint8)
-    before = resident_mib()
-    del block
-    return before - resident_mib() < MIB / 2
-
-
-def test_training_keeps_freed_memory_until_it_ends(run_config, tripwire, tmp_path):
-    seen, runner = [], training_runner(run_config(DETECTOR), work_dir=tmp_path)
-    tripwire(runner, "after_train_iter", 5, lambda _: seen.append(keeps_a_freed_block()))
-    tripwire(runner, "after_val", 6, lambda _: seen.append(resident_mib()))
-    tripwire(runner, "after_train", 6, lambda _: seen.append(resident_mib()))
-    runner.train()
-    kept, during, after = seen
-    assert kept and during - after > MIB / 2
-
-
-def test_data_workers_start_without_it(run_config, tripwire, tmp_path):
-    config = run_config(DETECTOR, {"val_dataloader.num_workers": 1, "train_cfg.max_epochs": 1})
-    seen, runner = [], training_runner(config, work_dir=tmp_path)
-    tripwire(runner, "before_val", 3, lambda _: seen.append(keeps_a_freed_block()))
-    for point in ("before_val_epoch", "after_val"):
-        tripwire(runner, point, 3, lambda _: seen.append(resident_mib()))
-    runner.train()
-    kept, before, after = seen
-    assert kept and before - after > MIB / 2
+start = resident()
+with keeping_freed_memory(torch.device("cpu")):
+    kept()
+    release_freed_memory()
+    kept(free=False)
+    kept()
+kept(free=False)
+"""
 
 
-def test_a_segmentor_keeps_it_only_when_tested(run_config, tmp_path, monkeypatch):
-    monkeypatch.setattr(heap, "_GLIBC", glibc := mock.Mock())
-    training_runner(run_config(options={"train_cfg.max_iters": 1}), work_dir=tmp_path).train()
-    glibc.mallopt.assert_not_called()
+@pytest.fixture
+def glibc(monkeypatch):
+    monkeypatch.setattr(heap, "_GLIBC", library := mock.Mock())
+    return library
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_kept_until_it_is_released():
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True)
+    assert output.split() == ["True", "False", "True", "False"]
+
+
+def test_a_detector_keeps_it_but_not_for_its_data_workers(run_config, glibc, tmp_path):
+    options = {"val_dataloader.num_workers": 1, "train_cfg.max_epochs": 1}
+    launch.training_runner(run_config("mask-rcnn_swin-t", options), work_dir=tmp_path).train()
+    calls = [call for call in glibc.mock_calls if call in (KEEP, RESTORE, RELEASE)]
+    assert calls == [KEEP, RELEASE, RESTORE, RELEASE]
+
+
+def test_a_segmentor_keeps_it_only_when_tested(run_config, glibc, tmp_path):
+    config = run_config(options={"train_cfg.max_iters": 1})
+    launch.training_runner(config, work_dir=tmp_path).train()
+    assert KEEP not in glibc.mock_calls
     launch.testing_runner(run_config(), tmp_path / "last.pth", work_dir=tmp_path).test()
-    glibc.mallopt.assert_any_call(-4, 0)
+    assert KEEP in glibc.mock_calls
 
 
 @pytest.mark.parametrize("tuned", [False, True])
-def test_malloc_is_restored_after_an_error_and_left_alone_if_tuned(monkeypatch, tuned):
-    monkeypatch.setattr(heap, "_GLIBC", glibc := mock.Mock())
+def test_malloc_is_restored_after_an_error_and_left_alone_if_tuned(glibc, monkeypatch, tuned):
     if tuned:
         monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "0")
     with pytest.raises(KeyError), heap.keeping_freed_memory(torch.device("cpu")):
         raise KeyError
     settings = dict(call.args for call in glibc.mallopt.call_args_list)
-    assert settings == ({} if tuned else {-4: 65536, -3: 2**25, -1: 2**26})  # see mallopt(3)
+    assert settings == ({} if tuned else {-4: 65536, -3: 2**25, -1: 2**26})
