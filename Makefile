@@ -1,7 +1,9 @@
-PYTHON ?= python3
+# The version in .python-version where it is installed, and otherwise the default Python.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu
+.PHONY: demo test test-gpu upgrade
 
 demo: .venv/.installed
 	$(BIN)/swin-mm demo
@@ -18,18 +20,24 @@ test-gpu: .venv/.installed-dev
 	$(BIN)/python tools/benchmark.py --device cuda
 	$(BIN)/python tools/benchmark.py --device cuda --attention triton
 
+# Moves constraints.txt to the latest releases that fit together. The next `make` installs them.
+upgrade: | $(BIN)/python
+	$(BIN)/python tools/upgrade.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
 # mmengine asks for the desktop OpenCV, which needs libGL. The headless build runs anywhere.
 define install
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e "$(1)"
+	$(INSTALL) -e "$(1)"
 	$(BIN)/pip uninstall --quiet --yes opencv-python
-	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
+	$(INSTALL) --force-reinstall --no-deps opencv-python-headless
 	touch $@
 endef
 
-.venv/.installed: pyproject.toml setup.py
+.venv/.installed: pyproject.toml setup.py constraints.txt | $(BIN)/python
 	$(call install,.)
 
-.venv/.installed-dev: pyproject.toml setup.py
+.venv/.installed-dev: pyproject.toml setup.py constraints.txt | $(BIN)/python
 	$(call install,.[dev])
 	touch .venv/.installed

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, require_access
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the configs inside the package; a checkout keeps them beside it.
@@ -96,6 +96,7 @@ def config_path(model: str | Path) -> Path:
         return Path(model)
     if entry := _find(model):
         return CONFIGS / entry.config
+    require_access(model)
     close = get_close_matches(str(model), MODELS, n=1)
     hint = f"Did you mean {close[0]}? " if close else ""
     raise UserError(

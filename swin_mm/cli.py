@@ -53,7 +53,7 @@ def _list() -> None:
         rows.append((name, f"{model.parameters}M", result, "published" if model.weights else "-"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
 def _check(folder: str, data_options: dict, as_json: bool = False, out: str | None = None) -> None:
@@ -85,13 +85,15 @@ def _predict(**arguments: Any) -> None:
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="swin-mm", description=(swin_mm.__doc__ or "").split("\n")[0])
+    summary = (swin_mm.__doc__ or "").split("\n")[0]
+    parser = ArgumentParser(prog="swin-mm", description=summary, suggest_on_error=True)
     parser.add_argument("--version", action="version", version=swin_mm.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, flags: str = "", reads_data: bool = False) -> ArgumentParser:
         # Flags that are not given are not passed, so the defaults are the functions' own.
         sub = commands.add_parser(name, help=text, description=text, argument_default=SUPPRESS)
+        sub.suggest_on_error = True
         for flag in flags.split():
             sub.add_argument(flag, **_FLAGS[flag])
         if reads_data:
@@ -138,7 +140,8 @@ def _parser() -> ArgumentParser:
 def _start_quickly(name: str, arguments: dict[str, Any]) -> None:
     """Settings that only a process of our own may take."""
     gc.set_threshold(100_000)  # the libraries make a million objects, and keep them all
-    atexit.register(gc.freeze)
+    # Skip collecting them at exit, unless Triton is there to report its own as leaks.
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     brings_code = Path(arguments.get("model", "")).is_file() or "cfg_options" in arguments
     if name in ("predict", "test") and not brings_code:
         defer_imports()

@@ -1,15 +1,20 @@
+import errno
+import gc
 import os
+import pkgutil
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers share the cores
 
 import pytest
+import torch
 from hypothesis import settings
 from mmengine.registry import DefaultScope
 
 from swin_mm.data.shapes import write_shapes
 from swin_mm.openmmlab.config import load_config
 
+gc.set_threshold(100_000)  # as our commands do
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
@@ -83,3 +88,51 @@ def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     write_shapes(folder, {"train": 5, "val": 2, "test": 1})
     return folder
+
+
+@pytest.fixture(scope="session")
+def onnxruntime():
+    return pytest.importorskip("onnxruntime", reason="ONNX Runtime has no Python 3.15 build yet")
+
+
+@pytest.fixture(scope="session")
+def traced():
+    """traced(function, image): what torch.export records of it, for images of any size."""
+
+    class Graph(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def forward(self, image):
+            return self.function(image)
+
+    def trace(function, image):
+        sides = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)
+        # As in ONNX export, a side of 1 is no special case, and guards are not checked.
+        with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+            program = torch.export.export(Graph(function), (image,), dynamic_shapes=[sides])
+        module = program.module(check_guards=False)
+        module.validate_inputs = False
+        return module
+
+    return trace
+
+
+@pytest.fixture
+def bar(monkeypatch):
+    """bar(folder): it can be listed but not entered, as with mode 444, even by root."""
+
+    def close(folder):
+        def guarded(function):
+            def call(path, *args, **options):
+                if isinstance(path, str | os.PathLike) and folder in Path(path).parents:
+                    raise PermissionError(errno.EACCES, "Permission denied", os.fspath(path))
+                return function(path, *args, **options)
+
+            return call
+
+        for name in ("os.stat", "io.open", "builtins.open"):
+            monkeypatch.setattr(name, guarded(pkgutil.resolve_name(name)))
+
+    return close

@@ -1,7 +1,13 @@
 """The commands, end to end, on tiny models."""
 
+import io
 import json
+import re
 import shutil
+import subprocess
+import sys
+from contextlib import chdir
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -137,7 +143,7 @@ def test_scoring_warns_of_an_image_that_was_trained_on(tiny_file, shapes, tmp_pa
     run("train", model, "--data", shapes, "--work-dir", tmp_path, "--epochs", 1, *QUICK)
     leaky = shutil.copytree(shapes, tmp_path / "leaky")
     shutil.copy(leaky / "train/train_001.png", leaky / "val/val_001.png")
-    monkeypatch.setattr("swin_mm.training.api.print_log", lambda text, *_: warned.append(text))
+    monkeypatch.setattr("swin_mm.training.api.warn", warned.append)
     run("test", tmp_path / "best.pth", "--data", leaky)
     assert any("The same image in train and val" in text for text in warned)
     assert "does not exist" in refusal("test", tmp_path / "best.pth", "--data", tmp_path / "gone")
@@ -184,3 +190,49 @@ def test_a_mistake_gets_one_message(words, cause, shapes, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=f"(?s)^error: .*{cause}"):
         run(*words.format(data=shapes).split())
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["train shut/my.py", "test shut/best.pth", "test shut/m.onnx", "check shut/data", "check ."],
+)
+def test_a_path_that_cannot_be_reached_is_not_called_absent(words, bar, tmp_path, monkeypatch):
+    (tmp_path / "shut/data").mkdir(parents=True)
+    bar(tmp_path / "shut")
+    verb, path = words.split()
+    monkeypatch.setattr(sys, "stdout", printed := io.StringIO())
+    assert "Permission denied" in f"{refusal(verb, tmp_path / path)}{printed.getvalue()}"
+
+
+@pytest.mark.parametrize(
+    ("version", "remedy"), [(14, ". pip install"), (15, "no build .* On 3.14")]
+)
+@pytest.mark.parametrize("words", ["export a.pth --out m.onnx", "predict m.onnx . --out out"])
+def test_onnx_without_its_runtime_names_the_remedy(words, version, remedy, shapes, tmp_path):
+    shutil.copy(shapes / "val/val_001.png", tmp_path)
+    (tmp_path / "m.onnx").touch()
+    with (
+        chdir(tmp_path),
+        mock.patch("swin_mm.inference.onnx_file.import_module", side_effect=ImportError),
+        mock.patch("swin_mm.inference.onnx_file.sys", version_info=(3, version)),
+    ):
+        assert re.search(remedy, refusal(*words.split()))
+
+
+def test_a_script_with_no_main_guard_trains_quietly_and_keeps_its_start_method(
+    tiny_file, shapes, tmp_path
+):
+    (tmp_path / "script.py").write_text(f"""
+import multiprocessing, sys, swin_mm.cli
+multiprocessing.set_start_method("forkserver")
+sys.argv[1:] = ["train", {tiny_file("upernet_swin-t")!r}, "--data", {str(shapes)!r}]
+sys.argv += "--epochs 1 --size 64 --cfg-options train_dataloader.num_workers=1".split()
+swin_mm.cli.main()
+assert multiprocessing.get_start_method() == "forkserver"
+""")
+    run = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    assert all("step" in line for line in run.stderr.splitlines() if line.strip())  # the bar
+    assert "mmengine -" not in run.stdout

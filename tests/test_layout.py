@@ -4,7 +4,7 @@ from pathlib import Path
 import swin_mm
 
 ORDER = """cli training inference visuals data heads backbones openmmlab weights ops
-catalog registry errors"""
+catalog registry log errors"""
 
 
 def imports(path):

@@ -61,7 +61,7 @@ class Downsampling(nn.Module):
             return F.linear(patches(x).flatten(3), by_position(self.reduction.weight.flatten(1)))
         x = channels_first(x)
         # Odd sides round up. Padding follows the norm, so it stays out of the statistics.
-        if torch.jit.is_tracing() or height % 2 or width % 2:
+        if torch.compiler.is_exporting() or height % 2 or width % 2:
             x = F.pad(x, (0, width % 2, 0, height % 2))
         return channels_last(self.reduction(x))
 

@@ -58,7 +58,7 @@ class PatchEmbedding(nn.Module):
 
     def forward(self, images: Tensor, kernels: bool) -> Tensor:
         height, width = images.shape[2:]
-        if torch.jit.is_tracing() or height % 4 or width % 4:
+        if torch.compiler.is_exporting() or height % 4 or width % 4:
             images = F.pad(images, (0, _pad_to_multiple(width, 4), 0, _pad_to_multiple(height, 4)))
         patches = self.projection(images.contiguous(memory_format=torch.channels_last))
         return normalise(self.norm, channels_last(patches), kernels)

@@ -77,7 +77,10 @@ def format_summary(description: Description) -> str:
             f"Classes  {len(description.classes)}",
             f"Sizes    {_sizes(description)}",
             "",
-            *("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows),
+            *(
+                "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths, strict=True)])
+                for row in rows
+            ),
         ]
     problems = description.problems
     lines += ["", f"Problems ({len(problems)})" if problems else "No problems found."]

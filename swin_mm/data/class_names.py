@@ -99,7 +99,7 @@ def _rows(folder: Folder, name: str) -> list[ClassRow]:
     for record in _records(lines):
         try:
             rows.append(_row(record))
-        except (KeyError, ValueError, OverflowError):
+        except KeyError, ValueError, OverflowError:
             raise UserError(
                 f"{name} has a line that is not like the others: {', '.join(record.values())}. "
                 "Write every line as `NAME`, `VALUE NAME` or `NAME:R,G,B`."

@@ -254,7 +254,7 @@ def _shape(
 def _box(value: Any) -> Box | None:
     try:
         x, y, width, height = map(float, value if isinstance(value, list) else ())
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
     x2, y2 = x + width, y + height  # a box dragged up or left has a negative side
     return (

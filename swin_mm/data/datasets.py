@@ -1,6 +1,5 @@
 """mmengine datasets over any folder that `read_dataset` understands, and their loading steps."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import cv2
 import numpy as np
 from mmengine.dataset import BaseDataset
-from mmengine.logging import print_log
 
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Sample
 from swin_mm.data.images import load_image
 from swin_mm.data.reading import read_dataset
 from swin_mm.errors import UserError, some
+from swin_mm.log import warn
 from swin_mm.registry import DATASETS, TRANSFORMS
 
 
@@ -190,7 +189,7 @@ def match_classes(
         )
     if extra:
         message = f"The model has no class for {some(extra)}: those labels are left out."
-        print_log(message, "current", logging.WARNING)
+        warn(message)
     return labels
 
 

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from swin_mm.data.images import IMAGE_SUFFIXES, ImageInfo, probe_image
 from swin_mm.data.options import ReadOptions
-from swin_mm.errors import UserError, some
+from swin_mm.errors import UserError, require_access, some
 
 MAX_FILES = 2_000_000
 UNREADABLE = "Unreadable files, left out"
@@ -188,6 +188,7 @@ class Folder(Reports):
 
 def _list_files(root: Path) -> dict[str, tuple[int, int]]:
     """The size and time of each file, through links, without the litter of file managers."""
+    require_access(root)
     if not os.path.isdir(root):
         fault = "is a file" if os.path.exists(root) else "does not exist"
         raise UserError(f"{root} {fault}. Give the folder of the dataset, unpacked.")
@@ -213,4 +214,6 @@ def _list_files(root: Path) -> dict[str, tuple[int, int]]:
             elif os.path.isfile(entry):
                 status = entry.stat()
                 stamps[prefix + entry.name] = status.st_size, status.st_mtime_ns
+            else:
+                require_access(entry.path)
     return stamps

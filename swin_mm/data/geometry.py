@@ -67,7 +67,7 @@ def as_polygon(points: Any) -> array | None:
         polygon = (
             points if isinstance(points, array) else array("d", np.ravel(points).astype(float))
         )
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
     is_valid = len(polygon) >= 6 and len(polygon) % 2 == 0 and math.isfinite(sum(polygon))
     return polygon if is_valid else None
@@ -86,7 +86,7 @@ def as_rle(value: dict[str, Any]) -> Rle | None:
         rle = with_text(coco_mask.merge(pair, intersect=True))
         # Text that was cut short comes back longer, filled up to its size.
         return rle if isinstance(runs, list) or len(rle["counts"]) <= len(runs) else None
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except KeyError, TypeError, ValueError, OverflowError:
         return None
 
 

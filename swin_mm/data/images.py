@@ -129,7 +129,7 @@ def _named_errors(name: str) -> Iterator[None]:
         raise UserError(
             f"{name} is not a readable JPEG, PNG, WebP, TIFF or BMP image. Convert or replace it."
         ) from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise _too_large(name) from None
     except _DECODER_ERRORS as error:
         raise UserError(f"{name} cannot be read ({error}). Replace the file.") from None

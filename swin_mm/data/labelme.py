@@ -128,7 +128,7 @@ def _mask(shape: Record, size: Size) -> Mask | None:
             centre, rim = points
             angles = np.linspace(0, 2 * math.pi, 64, endpoint=False)
             points = centre + math.dist(centre, rim) * np.stack([np.cos(angles), np.sin(angles)], 1)
-    except (KeyError, OSError, SyntaxError, TypeError, ValueError, OverflowError):
+    except KeyError, OSError, SyntaxError, TypeError, ValueError, OverflowError:
         return None
     return [polygon] if (polygon := as_polygon(points)) else None
 

@@ -52,7 +52,7 @@ class ReadOptions:
     )
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> "ReadOptions":
+    def parse(cls, values: Mapping[str, Any]) -> ReadOptions:
         """Build options from keywords or a config, refusing unknown names and values."""
         known = {option.name: option.metadata for option in fields(cls)}
         given = {name: value for name, value in values.items() if value is not None}

@@ -1,7 +1,9 @@
 """ONNX export of the prediction code itself, kept only if ONNX Runtime then agrees with torch."""
 
+import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,7 +11,6 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from mmengine.logging import print_log
 from torch import Tensor, nn
 
 from swin_mm.errors import UserError
@@ -17,9 +18,10 @@ from swin_mm.inference import onnx_file
 from swin_mm.inference.loading import ModelName, build_model, resolve
 from swin_mm.inference.networks import has_tensor_method
 from swin_mm.inference.preprocessing import Preprocessing, type_name
+from swin_mm.log import log
 from swin_mm.openmmlab.config import task_of
 
-OPSET = 17
+OPSET = 20
 TRACED_SIZE = (160, 224)
 # Smaller and larger than the traced size on both axes; the last fills 7×7 windows exactly.
 CHECKED_SIZES = ((37, 61), (291, 125), (224, 448))
@@ -40,14 +42,17 @@ class _Graph(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, image: Tensor, *detection: Tensor) -> tuple[Tensor, ...]:
-        if not detection:
+    def forward(
+        self,
+        image: Tensor,
+        image_size: Tensor | None = None,
+        scale: Tensor | None = None,
+        min_score: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        if image_size is None:
             return (self.model.logits(image),)
-        image_size, scale, min_score = detection
-        self.model.roi_head.test_cfg.score_thr = min_score
-        return tuple(
-            part for part in self.model.detect(image, image_size, scale) if part is not None
-        )
+        found = self.model.detect(image, image_size, scale, min_score)
+        return tuple(part for part in found if part is not None)
 
 
 def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None = None) -> Path:
@@ -57,8 +62,8 @@ def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None =
         raise UserError(f"--out must name a file that ends in .onnx, and {out} does not.")
     if onnx_file.is_onnx(checkpoint):
         raise UserError(f"{checkpoint} is already an ONNX file. Give its checkpoint.")
-    onnx_file.require("onnx")
-    onnx_file.require("onnxruntime")
+    for package in ("onnxruntime", "onnx", "onnxscript"):
+        onnx_file.require(package)
     config, contents = resolve(checkpoint, model)
     task, preprocessing = task_of(config), Preprocessing(config)
     if type_name(config.model.backbone) == "SwinTransformer":  # tracing freezes the stock padding
@@ -91,7 +96,7 @@ def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None =
     except OSError as error:
         raise UserError(f"Cannot write {out} ({error}). Choose another --out.") from error
     sizes = ", ".join(f"{width}×{height}" for height, width in CHECKED_SIZES)
-    print_log(f"{out}: ONNX Runtime agrees with torch at {sizes}", logger="current")
+    log(f"{out}: ONNX Runtime agrees with torch at {sizes}")
     return out
 
 
@@ -106,29 +111,46 @@ def _example(size: tuple[int, int], preprocessing: Preprocessing, task: str) -> 
     return image, torch.tensor(size).float(), torch.tensor(size[::-1]) / 200, torch.tensor(0.0)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's warnings guess at what `_compare` then measures."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
 def _trace(graph: _Graph, example: tuple[Tensor, ...], task: str, path: Path) -> None:
-    axes = {name: {0: "instances"} for name in _OUTPUTS[task]}
-    if task == "semantic":
-        axes["logits"] = {2: "rows", 3: "columns"}
-    # torch.export takes minutes over these models' symbolic sizes, and the tracer seconds. Its
-    # warnings guess at what `_compare` then measures.
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            torch.onnx.export(
+    """torch.export may guard against small sizes. ONNX drops guards, so `_compare` tries some."""
+    shapes = {2: "height", 3: "width"}, *[None] * (len(example) - 1)
+    try:
+        with _quietly():
+            program = torch.onnx.export(
                 graph,
                 example,
-                path,
-                dynamo=False,
+                dynamic_shapes=shapes,
                 opset_version=OPSET,
                 input_names=["image", "image_size", "scale", "min_score"][: len(example)],
                 output_names=_OUTPUTS[task],
-                dynamic_axes=axes | {"image": {2: "height", 3: "width"}},
+                verbose=False,
             )
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            raise UserError(
-                f"torch cannot export this model ({reason}). Predict with the checkpoint."
-            ) from error
+    except torch.onnx.OnnxExporterError as error:
+        if isinstance(error.__cause__, UserError):
+            raise error.__cause__ from None
+        reason = str(error.__cause__ or error).partition("\n")[0]
+        raise UserError(
+            f"torch cannot export this model ({reason}). Predict with the checkpoint."
+        ) from error
+    assert program is not None
+    for output in program.model.graph.outputs:  # in place of the formulas for their sizes
+        axes = {2: "rows", 3: "columns"} if task == "semantic" else {0: "instances"}
+        output.shape = type(shape := output.shape)([axes.get(*each) for each in enumerate(shape)])
+    # Each node carries a stack trace, with this machine's paths.
+    onnx_file.require("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(program.model)
+    program.save(path, external_data=False)
 
 
 def _compare(graph: _Graph, session: onnx_file.Session, example: tuple[Tensor, ...]) -> str | None:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from swin_mm.data import IMAGE_SUFFIXES
+from swin_mm.errors import is_barred
 
 Source = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -49,7 +50,7 @@ def nothing_in(source: str | os.PathLike[str]) -> str:
 def _images(paths: Iterable[Path], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     for path in paths:
         if not path.is_dir():
-            if path.suffix.lower() in IMAGE_SUFFIXES:
+            if path.suffix.lower() in IMAGE_SUFFIXES or is_barred(path):  # it may be a folder
                 yield path
         elif (real := path.resolve()) not in above:  # a link may lead back up
             try:

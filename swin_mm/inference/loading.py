@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from mmengine import registry as root
 from mmengine.config import Config, ConfigDict
@@ -20,7 +20,7 @@ from swin_mm.inference.preprocessing import scope_of, type_name
 from swin_mm.openmmlab.config import load_config, task_of
 from swin_mm.registry import MODELS
 
-ModelName: TypeAlias = str | Path | Config
+type ModelName = str | Path | Config
 
 
 def resolve(

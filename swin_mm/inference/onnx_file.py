@@ -2,6 +2,7 @@
 
 import ast
 import json
+import sys
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +13,7 @@ from mmengine.config import Config
 from torch import Tensor
 
 from swin_mm import weights
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, require_access
 from swin_mm.inference.preprocessing import Preprocessing, only_resizes
 from swin_mm.openmmlab.config import task_of
 
@@ -28,7 +29,10 @@ def require(package: str) -> Any:
     try:
         return import_module(package)
     except ImportError as error:
-        raise UserError(f"ONNX files need {package}: pip install onnx onnxruntime") from error
+        remedy = "pip install onnx onnxruntime onnxscript"
+        if sys.version_info >= (3, 15):
+            remedy = f"ONNX Runtime has no build for Python 3.15 yet. On 3.14, {remedy}"
+        raise UserError(f"ONNX files need {package}. {remedy}") from error
 
 
 def describe(path: Path, config: Config, dataset_meta: Mapping[str, Any]) -> None:
@@ -54,6 +58,7 @@ def describe(path: Path, config: Config, dataset_meta: Mapping[str, Any]) -> Non
 
 def read(path: Path, *, to_predict: bool = False) -> tuple[Config, dict[str, Any]]:
     """A config whose model runs the file, and a checkpoint with its `meta` and no weights."""
+    require_access(path)
     if not path.is_file():
         raise UserError(f"{path} does not exist. Check the path.")
     onnx = require("onnx")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 from tqdm import tqdm
 
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, is_barred
 from swin_mm.inference.inputs import File, as_iterable, find_files, nothing_in
 from swin_mm.inference.loading import ModelName
 from swin_mm.inference.predictor import Predictor, is_huge
@@ -115,7 +115,7 @@ def _gather(inputs: Paths, out: Path) -> tuple[list[File], list[str]]:
         ]
         if not found:
             failures.append(nothing_in(source))
-        elif not found[0].listed and not found[0].path.exists():
+        elif not (found[0].listed or found[0].path.exists() or is_barred(found[0].path)):
             failures.append(f"{source} does not exist. Check the path.")
         else:
             for file in found:
@@ -177,7 +177,7 @@ def _is_ours(path: Path) -> bool:
     try:
         with Image.open(path, formats=("JPEG", "PNG")) as image:
             return image.info.get("comment") in (SIGNATURE, SIGNATURE.encode())
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except OSError, ValueError, Image.DecompressionBombError:
         return False
 
 

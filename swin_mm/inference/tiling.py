@@ -44,7 +44,7 @@ def spans(length: int, side: int) -> list[tuple[int, int]]:
     return [(start, min(following + overlap, length)) for start, following in pairwise(starts)]
 
 
-def tiles_of(image: np.ndarray, side: int) -> "tqdm[Tile]":
+def tiles_of(image: np.ndarray, side: int) -> tqdm[Tile]:
     """The tiles row by row, with a progress bar if they take long."""
     grid = product(spans(image.shape[0], side), spans(image.shape[1], side))
     tiles = [Tile(left, top, right, bottom) for (top, bottom), (left, right) in grid]

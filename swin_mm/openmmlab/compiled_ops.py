@@ -1,7 +1,5 @@
 """Supplies `mmcv._ext`, which mmcv-lite lacks and all of mmdet imports, from torchvision."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder

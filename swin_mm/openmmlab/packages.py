@@ -1,10 +1,12 @@
-"""Lets `mmdet::` and `mmseg::` bases resolve without `pkg_resources`, which setuptools dropped."""
+"""Stands in for `pkg_resources` and `pkgutil.find_loader`, which setuptools and Python dropped."""
 
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import mmengine.config.config
 import mmengine.utils.package_utils
+import wrapt
 
 # The distributions whose module has another name.
 _MODULES = {package: module for module, package in mmengine.config.utils.MODULE2PACKAGE.items()}
@@ -22,5 +24,13 @@ def get_installed_path(package: str) -> str:
     return str(Path(spec.origin).parent)
 
 
+# `mmdet::` and `mmseg::` bases resolve through these.
 for _holder in (mmengine.utils.package_utils, mmengine.utils, mmengine.config.config):
     vars(_holder).update(is_installed=is_installed, get_installed_path=get_installed_path)
+
+
+@wrapt.when_imported("mmcv.utils.ext_loader")
+@wrapt.when_imported("mmengine.utils.dl_utils.misc")
+def _find_compiled_ops(module: ModuleType) -> None:
+    """Both use `pkgutil` only to ask whether `mmcv._ext` exists."""
+    vars(module)["pkgutil"] = SimpleNamespace(find_loader=find_spec)

@@ -29,12 +29,12 @@ def window_attention(
         bias: (heads, slots, slots), added to the scaled scores.
     """
     pad = qkv.new_zeros(qkv.shape[1]) if pad is None else pad.to(qkv.dtype)
-    if torch.jit.is_tracing():
-        return _attend(qkv, pad, bias, layout, scale)
-    if backend == "triton":
+    if backend == "triton" and not torch.onnx.is_in_onnx_export():
         from swin_mm.ops.triton_attention import triton_attention
 
         return triton_attention(qkv, pad, bias, layout, scale)
+    if torch.compiler.is_exporting():
+        return _attend(qkv, pad, bias, layout, scale)
     return _Attention.apply(qkv, pad, bias, layout, scale)
 
 
@@ -53,16 +53,16 @@ def _strips(qkv: Tensor, bias: Tensor, layout: Layout) -> Iterator[tuple[Tensor,
         yield layout.index[part], mask
 
 
-def _gather(tokens: Tensor, pad: Tensor | float, index: Tensor, padded: bool) -> Tensor:
+def _gather(tokens: Tensor, pad: Tensor, index: Tensor, padded: bool) -> Tensor:
     """(windows * slots, width): the token in each slot."""
     index, count = index.flatten(), tokens.shape[0]
     if not padded:
         return tokens.index_select(0, index)
+    if not tokens.is_cpu or torch.compiler.is_exporting():
+        return torch.cat([tokens, pad[None]]).index_select(0, index)
     rows = tokens.index_select(0, index.clamp(max=count - 1))
-    if tokens.is_cpu and not torch.jit.is_tracing():  # touches the pad rows alone, but syncs
-        rows[index == count] = pad
-        return rows
-    return torch.where((index == count)[:, None], pad, rows)
+    rows[index == count] = pad  # touches the pad rows alone, but would make a GPU wait
+    return rows
 
 
 def _attend(qkv: Tensor, pad: Tensor, bias: Tensor, layout: Layout, scale: float) -> Tensor:
@@ -96,11 +96,12 @@ class _Attention(torch.autograd.Function):
         depth = width // 3 // heads
         grad_qkv = qkv.new_empty(count + 1, width)
         grad_pad, grad_bias = torch.zeros_like(pad), torch.zeros_like(bias)
+        no_grad = grad.new_zeros(grad.shape[1])
         for index, mask in _strips(qkv, bias, layout):
             # Each is (windows, heads, slots, depth).
             rows = _gather(qkv, pad, index, layout.padded).view(-1, slots, 3, heads, depth)
             q, k, v = rows.permute(2, 0, 3, 1, 4).contiguous()
-            grad_out = _gather(grad, 0.0, index, layout.padded).view(-1, slots, heads, depth)
+            grad_out = _gather(grad, no_grad, index, layout.padded).view(-1, slots, heads, depth)
             grad_out = grad_out.transpose(1, 2).contiguous()
 
             weights = torch.add(mask, q @ k.mT, alpha=ctx.scale).softmax(-1)

@@ -1,7 +1,7 @@
 """Convolution layers that keep torch's parameters and results, and pick the fastest method."""
 
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from swin_mm.ops import dispatch
 from swin_mm.ops.norm import batch_norm
 
-Module = TypeVar("Module", bound=nn.Module)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -118,7 +117,7 @@ def _new_block(stock: type) -> Any:
     return object.__new__(_fused_class(stock))
 
 
-def accelerate(module: Module) -> Module:
+def accelerate[Module: nn.Module](module: Module) -> Module:
     """Turn every `nn.Conv2d` in `module` into ours and fuse mmcv's ConvModules, in place."""
     for layer in module.modules():
         if type(layer) is nn.Conv2d:

@@ -25,8 +25,8 @@ _CPU_CALLS, _GPU_CALLS = 1e7, 1e10  # multiply-adds that fit in the time of ten 
 
 
 def exporting() -> bool:
-    """Whether a tracer or compiler is recording, which must see torch's own operators."""
-    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+    """Whether `torch.export` or `torch.compile` is recording, which must see torch's own operators."""
+    return torch.compiler.is_compiling()
 
 
 def plain_cpu(x: Tensor) -> bool:

@@ -5,13 +5,12 @@ import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result")
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _CACHE_LINE = 64
 _local = threading.local()
@@ -62,7 +61,7 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
         raise errors[0] if errors else RuntimeError("A thread was interrupted before it finished.")
 
 
-def in_shares(work: Callable[[int], Result], shares: int) -> list[Result]:
+def in_shares[Result](work: Callable[[int], Result], shares: int) -> list[Result]:
     """`work(share)` for each share at once, without gradients. Its operators get one thread each.
 
     A share keeps its data in one core's cache, and waits for no other between operators.

@@ -159,7 +159,8 @@ def roi_align(
         torchvision.ops.roi_align(widened(x), rois[rows], size, scale, sampling_ratio, aligned=True)
         for x, rows, scale in zip(maps, chosen, scales, strict=True)
     ]
-    out = torch.cat(pooled).index_select(0, torch.cat(chosen).argsort()).to(maps[0].dtype)
+    order = torch.cat(chosen).argsort().expand_as(levels)  # export cannot work out its length
+    out = torch.cat(pooled).index_select(0, order).to(maps[0].dtype)
     return out if dispatch.exporting() else out.contiguous(memory_format=torch.channels_last)
 
 

@@ -31,7 +31,7 @@ def patches(x: Tensor) -> Tensor:
     """(N, H, W, C) to (N, H / 2, W / 2, 2, 2, C); odd sides are padded with zeros."""
     batch, height, width, channels = x.shape
     rows, columns = (height + 1) // 2, (width + 1) // 2
-    if torch.jit.is_tracing() or height % 2 or width % 2:
+    if torch.compiler.is_exporting() or height % 2 or width % 2:
         x = F.pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
     return x.reshape(batch, rows, 2, columns, 2, channels).transpose(2, 3)
 

@@ -39,7 +39,7 @@ def _slots(index, groups, window, slot, tokens, masked, SLOTS: tl.constexpr):
     """Each slot's token and group. Slots beyond the window's end count as pads."""
     place, inside = window * SLOTS + slot, slot < SLOTS
     token = tl.where(inside, tl.load(index + place, inside, 0), tokens)
-    return token, tl.load(groups + place, inside & (masked != 0), 0)
+    return token, tl.load(groups + place, tl.where(masked != 0, inside, False), 0)
 
 
 @triton.jit
@@ -207,6 +207,7 @@ def _settings(qkv: Tensor, bias: Tensor) -> dict[str, Any]:
         PRECISION="tf32" if tf32 else "ieee",
         num_warps=4,
         num_stages=1,
+        enable_fp_fusion=True,
     )
 
 

@@ -70,7 +70,7 @@ def _layout(
     is_pad = (y >= height) | (x >= width)
     index = torch.where(is_pad, batch * height * width, (image * height + y) * width + x)
 
-    padded = torch.jit.is_tracing() or height % window != 0 or width % window != 0
+    padded = torch.compiler.is_exporting() or height % window != 0 or width % window != 0
     groups = None
     if arrangement == "shifted" or (hide_pads and padded):
         groups = 2 * wrapped_y + wrapped_x + (4 * is_pad.long() if hide_pads else 0)

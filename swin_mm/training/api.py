@@ -1,6 +1,5 @@
 """`swin_mm.make_config`, `swin_mm.train` and `swin_mm.test`: what the commands call."""
 
-import logging
 import math
 import os
 from collections.abc import Mapping
@@ -9,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.logging import print_log
 
 from swin_mm import catalog
 from swin_mm.data import Description, check_dataset, inspect_dataset
 from swin_mm.errors import UserError
 from swin_mm.inference.loading import ModelName, resolve
+from swin_mm.log import warn
 from swin_mm.openmmlab.config import load_config, task_of
 from swin_mm.training.evaluation import Scores
 from swin_mm.training.launch import testing_runner, training_runner
@@ -188,7 +187,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it w
 def _warn_of_problems(description: Description) -> None:
     for problem in description.problems:
         if problem != description.error:
-            print_log(problem, "current", logging.WARNING)
+            warn(problem)
 
 
 def _choose_weights(

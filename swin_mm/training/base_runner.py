@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import multiprocessing
 import os
 import platform
 import warnings
@@ -88,7 +89,13 @@ class BaseRunner(mmengine.runner.Runner):
             if not self.distributed and self.device.index is not None:
                 torch.cuda.set_device(self.device)
             self.device = torch.device("cuda", torch.cuda.current_device())
-        super().setup_env(env_cfg)
+        # mmengine would force the workers' start method on the whole process.
+        processes = dict(env_cfg.get("mp_cfg", {}))
+        self.start_method = processes.get("mp_start_method", "fork")
+        processes["mp_start_method"] = multiprocessing.get_start_method(allow_none=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting (OMP|MKL)_NUM_THREADS")
+            super().setup_env({**env_cfg, "mp_cfg": processes})
 
     def set_randomness(
         self, seed: int | None, diff_rank_seed: bool = False, deterministic: bool = False

@@ -5,7 +5,7 @@ import random
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from copy import deepcopy
-from itertools import chain, count, islice
+from itertools import batched, chain, count, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -78,9 +78,9 @@ class StepLoader:
     be short; without epochs, the stream runs on from one pass over the data into the next.
     """
 
-    def __init__(self, runner: "Runner", config: dict, by_epoch: bool) -> None:
+    def __init__(self, runner: Runner, config: dict, by_epoch: bool) -> None:
         self.rank, self.processes, self.seed = runner.rank, runner.world_size, runner.seed
-        self.by_epoch = by_epoch
+        self.by_epoch, self.start_method = by_epoch, runner.start_method
         asked = config.get("batch_size", 1)
         self.step_size = runner.cfg.get("effective_batch_size")
         for name, value in [("the batch size", asked), ("effective_batch_size", self.step_size)]:
@@ -129,16 +129,14 @@ class StepLoader:
             position = self.images_before(step)
             indices = list(islice(stream, self.images_before(step + 1) - position))
             batches = []
-            for offset in range(0, len(indices), self.batch_size):
-                part = indices[offset : offset + self.batch_size]
-                batches.append(
-                    MicroBatch(part, position + offset, len(part) / len(indices), self.seed)
-                )
+            for part in batched(indices, self.batch_size, strict=False):
+                batches.append(MicroBatch([*part], position, len(part) / len(indices), self.seed))
+                position += len(part)
             # Gradient and BatchNorm exchanges need as many passes in every process.
             batches += [batches[0]._replace(weight=0.0)] * (-len(batches) % self.processes)
             yield batches[self.rank :: self.processes]
 
-    def load(self, start: int, stop: int) -> Generator[list[MicroBatch], None, None]:
+    def load(self, start: int, stop: int) -> Generator[list[MicroBatch]]:
         """Steps `start` to `stop`, with their data."""
         settings = ("num_workers", "prefetch_factor", "pin_memory", "timeout", "worker_init_fn")
         loader = DataLoader(
@@ -148,7 +146,7 @@ class StepLoader:
             collate_fn=list,
             **{name: getattr(self._stock, name) for name in settings},
         )
-        with closing(shielded(loader)) as steps:
+        with closing(shielded(loader, self.start_method)) as steps:
             yield from steps
 
     def _order(self, epoch: int) -> Iterator[int]:

@@ -1,7 +1,6 @@
 """COCO's box and mask AP, with the numbers of pycocotools at the speed of hotcoco."""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,12 @@ import hotcoco
 import numpy as np
 import torch
 from mmengine.evaluator import BaseMetric
-from mmengine.logging import print_log
 
 from swin_mm.data import geometry
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.coco import read_ground_truth
 from swin_mm.errors import UserError, some
+from swin_mm.log import warn
 from swin_mm.registry import METRICS
 
 WORST_IMAGES = 6
@@ -174,7 +173,7 @@ class CocoMetric(BaseMetric):
                 f"{self.ann_file} lists the classes in another order than the config. They are "
                 "matched by name here, but mmdet's CocoDataset trains in its file's order."
             )
-            print_log(message, "current", logging.WARNING)
+            warn(message)
         labels = {i: names.index(name) for i, name in enumerate(ids) if name in names}
         for image in images:
             image.truth = [

@@ -5,7 +5,7 @@ import os
 import subprocess
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from mmengine import dist
@@ -14,8 +14,6 @@ from mmengine.model import MMDistributedDataParallel
 from torch import nn
 
 from swin_mm.errors import UserError
-
-T = TypeVar("T")
 
 # Where each launcher puts a process's rank and the number of processes.
 _LAUNCHERS = {
@@ -83,7 +81,7 @@ def share_statistics(model: nn.Module) -> None:
                 dist.broadcast(buffer)
 
 
-def on_main(action: Callable[[], T]) -> T:
+def on_main[T](action: Callable[[], T]) -> T:
     """Run `action` in the first process; all of them get its result, or its `UserError`."""
     outcome: list[Any] = [None]
     if dist.is_main_process():

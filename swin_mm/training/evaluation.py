@@ -35,7 +35,7 @@ _LOSS_IMAGES = 16
 class EvaluationLoop(BaseLoop):
     """Stands in for mmengine's `ValLoop` and `TestLoop`; `stage` is "val" or "test"."""
 
-    def __init__(self, runner: "Runner", dataloader: dict, evaluator: Any, stage: str) -> None:
+    def __init__(self, runner: Runner, dataloader: dict, evaluator: Any, stage: str) -> None:
         dataloader = deepcopy(dataloader)
         # Any other order or padding would give distributed runs other images to score.
         dataloader["sampler"] = {"type": "DefaultSampler", "shuffle": False}
@@ -55,7 +55,7 @@ class EvaluationLoop(BaseLoop):
         seed_all(runner.seed)
         with (
             self._encoding_masks(),
-            closing(shielded(self.dataloader)) as batches,
+            closing(shielded(self.dataloader, runner.start_method)) as batches,
             progress_bar(stage, total=len(self.dataloader), nested=stage == "val") as bar,
         ):
             for index, batch in enumerate(batches):
@@ -120,7 +120,7 @@ def labels_follow_resize(dataset: dict[str, Any]) -> bool:
 
 
 @torch.no_grad()
-def validation_loss(runner: "Runner", resize_labels: bool) -> float | None:
+def validation_loss(runner: Runner, resize_labels: bool) -> float | None:
     """The mean loss of a few evenly spaced validation images, the same ones every time."""
     dataset, network = runner.val_dataloader.dataset, runner.network
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), _LOSS_IMAGES)).round().astype(int)

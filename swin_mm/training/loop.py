@@ -32,7 +32,7 @@ class TrainLoop(BaseLoop):
 
     def __init__(
         self,
-        runner: "Runner",
+        runner: Runner,
         dataloader: dict,
         max_epochs: int | None = None,
         max_iters: int | None = None,

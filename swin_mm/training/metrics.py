@@ -2,18 +2,17 @@
 
 import base64
 import io
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mmengine.evaluator import BaseMetric
-from mmengine.logging import print_log
 from PIL import Image
 
 from swin_mm.data import IGNORE
 from swin_mm.errors import UserError
+from swin_mm.log import warn
 from swin_mm.registry import METRICS
 from swin_mm.training.coco_metric import WORST_IMAGES, CocoMetric
 
@@ -102,7 +101,7 @@ class IoUMetric(BaseMetric):
             ],
         }
         if not confusion.any():
-            print_log("Every pixel is unlabelled: there is no score.", "current", logging.WARNING)
+            warn("Every pixel is unlabelled: there is no score.")
             return {}
         scores = {f"m{name}": _mean(values) for name, values in table.items()}
         scores = {"aAcc": 100 * confusion.trace() / confusion.sum(), **scores}

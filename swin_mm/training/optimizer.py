@@ -29,7 +29,7 @@ def wants_amp(config: Config) -> bool:
     return bool(config.get("amp")) or "AmpOptimWrapper" in str(wrapper.get("type"))
 
 
-def build_optimizer(runner: "Runner", config: dict[str, Any]) -> OptimWrapper:
+def build_optimizer(runner: Runner, config: dict[str, Any]) -> OptimWrapper:
     config = deepcopy(config)
     if config.get("accumulative_counts", 1) != 1:
         raise UserError(
@@ -72,7 +72,7 @@ def _merge_groups(optimizer: torch.optim.Optimizer) -> None:
     optimizer.param_groups[:] = merged.values()
 
 
-def take_step(runner: "Runner", step: list[MicroBatch]) -> dict[str, float]:
+def take_step(runner: Runner, step: list[MicroBatch]) -> dict[str, float]:
     """Update the weights once, and return the losses. `loss` is over all processes' images."""
     network, wrapper = runner.network, runner.optim_wrapper
     logs = []
@@ -111,7 +111,7 @@ def take_step(runner: "Runner", step: list[MicroBatch]) -> dict[str, float]:
     return means | {"loss": float(total)}
 
 
-def _divergence(runner: "Runner", step: list[MicroBatch], logs: list[dict]) -> UserError:
+def _divergence(runner: Runner, step: list[MicroBatch], logs: list[dict]) -> UserError:
     mine = [
         (
             [f"{k} is {float(v)}" for k, v in log.items() if k != "loss" and not v.isfinite()],

@@ -39,7 +39,7 @@ _RECIPE_KEYS = ("model", "train_dataloader", "train_cfg", "optim_wrapper", "para
 class RunRecord:
     """Takes the place of mmengine's `CheckpointHook`, whose `settings` it reads."""
 
-    def __init__(self, runner: "Runner", settings: dict[str, Any]) -> None:
+    def __init__(self, runner: Runner, settings: dict[str, Any]) -> None:
         defaults = {"save_optimizer": True, "save_param_scheduler": True}
         for key, value in settings.items():
             if key not in _HOOK_SETTINGS and (value or None) != defaults.get(key):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def find_start(
-    runner: "Runner", resume: bool, load_from: str | None
+    runner: Runner, resume: bool, load_from: str | None
 ) -> tuple[dict[str, Any] | None, str | None]:
     """The checkpoint to continue, if any, and the weights that the run begins or began with.
 
@@ -53,7 +53,7 @@ def find_start(
     return saved, saved["progress"]["started_from"]
 
 
-def restore(runner: "Runner", saved: dict[str, Any]) -> None:
+def restore(runner: Runner, saved: dict[str, Any]) -> None:
     """Load the weights, the optimiser's moments and the history."""
     source = Path(weights.name_of(saved))
     record, loop, progress = runner.record, runner.train_loop, saved["progress"]
@@ -96,7 +96,7 @@ def _read(source: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _restore_optimizer(runner: "Runner", saved: dict[str, Any], source: Path) -> None:
+def _restore_optimizer(runner: Runner, saved: dict[str, Any], source: Path) -> None:
     """Only the moments are restored: learning rates and decay follow the config."""
     names, parameters = saved["progress"]["parameters"], runner.record.trained_parameters()
     if differing := sorted(set(names) ^ set(parameters)):
@@ -117,7 +117,7 @@ def _restore_optimizer(runner: "Runner", saved: dict[str, Any], source: Path) ->
                 state[key] = torch.empty_like(parameter).copy_(value)
 
 
-def _replay_schedules(runner: "Runner") -> None:
+def _replay_schedules(runner: Runner) -> None:
     """Step the config's schedulers up to now, so that a longer run gets the longer schedule."""
     hook, loop = ParamSchedulerHook(), runner.train_loop
     validations = {entry["iter"]: entry for entry in runner.record.validations}
@@ -129,7 +129,7 @@ def _replay_schedules(runner: "Runner") -> None:
         hook.after_val_epoch(runner, validations.get(step))
 
 
-def _restore_best(runner: "Runner", source: Path) -> Scores | None:
+def _restore_best(runner: Runner, source: Path) -> Scores | None:
     """best.pth carries its own scores, since it may be newer than last.pth and metrics.json."""
     best, theirs = runner.record.best, source.with_name("best.pth")
     if not best.exists() and theirs.exists():

@@ -8,7 +8,7 @@ from swin_mm.openmmlab.config import load_config
 
 
 def stock_parser(description: str | None) -> ArgumentParser:
-    parser = ArgumentParser(description=description)
+    parser = ArgumentParser(description=description, suggest_on_error=True)
     parser.add_argument("config", help="a config file, or a model's short name")
     parser.add_argument("--work-dir", help="where results go (default: work_dirs/<config name>)")
     parser.add_argument("--amp", action="store_true", help="use mixed precision")

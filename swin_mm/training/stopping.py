@@ -1,9 +1,11 @@
 """How a run ends early: on a signal, or for want of memory or disk."""
 
 import errno
+import multiprocessing
 import re
 import signal
 import threading
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -46,15 +48,21 @@ class StopRequest:
         self.number = number
 
 
-def shielded(loader: DataLoader) -> Generator[Any, None, None]:
+def shielded(loader: DataLoader, start_method: str) -> Generator[Any]:
     """The loader's batches, from workers that are deaf to Ctrl-C and SIGTERM.
 
     Terminals and schedulers signal every process of a job, and torch raises in the middle of a
     step when a worker dies. Close the generator when done: nothing else can stop the workers.
+
+    Configs ask for `fork`: such workers start at once, and need no `__main__` guard in a script.
+    They use one thread, and none of the parent's pools, which is what Python's warning is about.
     """
     if loader.num_workers:
         release_freed_memory()
-    with ExitStack() as restore:
+        if start_method in multiprocessing.get_all_start_methods():
+            loader.multiprocessing_context = loader.multiprocessing_context or start_method
+    with ExitStack() as restore, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".* use of fork\(\) may lead to deadlocks")
         if hasattr(signal, "pthread_sigmask"):  # workers inherit the mask
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)

@@ -129,7 +129,7 @@ def draw_label_map(
         )
         np.copyto(strip, tinted, where=known[..., None])
 
-    present = [label for label in np.argsort(-areas, kind="stable") if areas[label]]
+    present = [label for label in np.argsort(-areas, kind="stable").tolist() if areas[label]]
     if not legend or not present:
         return Image.fromarray(canvas)
     entries = [

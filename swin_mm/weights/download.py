@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, require_access
 from swin_mm.weights.unpickle import file_kind
 
 TIMEOUT = 30  # seconds of silence from the server
@@ -34,6 +34,7 @@ def fetch(source: str | os.PathLike[str]) -> Path:
         return path
     if os.path.isdir(path):
         return _from_folder(path)
+    require_access(path)
     local = not isinstance(source, str) or path.suffix in _SUFFIXES or os.path.exists(path.parent)
     if not local and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text):  # a mistyped path is not sent out
         return _from_hub(text)
@@ -121,7 +122,7 @@ def _download(url: str, target: Path) -> None:
 
 def _from_hub(address: str) -> Path:
     """`address` is owner/name[@revision][/file]. A cached file needs no network."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
     match = re.fullmatch(r"([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.+))?", address)
     if not match:
@@ -147,12 +148,19 @@ def _from_hub(address: str) -> Path:
             if path := download(name):
                 return Path(path)
         reason = f"it holds no {' or '.join(names)}"
-    except (
-        Exception
-    ) as error:  # the hub client passes on the errors of whichever HTTP library it uses
-        reason = str(error).strip().partition("\n")[0]
+    except errors.GatedRepoError:
+        reason = "it is gated: ask for access on its page, then run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        reason = "there is no such repository, or it is private and needs `hf auth login`"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision}"
+    except Exception as error:  # the hub client passes on the errors of its HTTP library
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        reason = str(cause or error).strip().partition("\n")[0]
+        if is_offline_mode():
+            reason = "it is not in the cache, and HF_HUB_OFFLINE is set"
     raise UserError(
         f"Could not download {repo} from the Hugging Face hub ({reason}).\n"
-        f"Check the id and the connection, or get {names[0]} from https://huggingface.co/{repo} "
-        "by hand, save it anywhere and give its path."
+        f"Put that right, or get {names[0]} from https://huggingface.co/{repo} by hand, save it "
+        "anywhere and give its path."
     )

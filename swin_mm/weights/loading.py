@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from mmengine.logging import print_log
 from mmengine.model import BaseTTAModel, is_model_wrapper
 from torch import nn
 
 from swin_mm.errors import UserError, some
+from swin_mm.log import log
 from swin_mm.weights.adapt import adapt_stem, resize_bias_table
 from swin_mm.weights.checkpoint import Source, dataset_meta, name_of, read_checkpoint
 from swin_mm.weights.layouts import LayoutError, Weights, convert, find_backbones, is_head
@@ -68,7 +68,7 @@ def load_weights(
     state.update(plan.given)
     module.load_state_dict(state)
     notes = "".join(f"; {note}" for note in dict.fromkeys(plan.notes))
-    print_log(f"{name_of(checkpoint)}: loaded {len(plan.given)} tensors{notes}", logger="current")
+    log(f"{name_of(checkpoint)}: loaded {len(plan.given)} tensors{notes}")
 
 
 class _Plan:

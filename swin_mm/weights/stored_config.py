@@ -57,7 +57,7 @@ def stored_config(checkpoint: Mapping[str, Any], *, text: bool = False) -> dict[
         return None if source is None else _vet(_parse(source))
     except _Refused as error:
         reason = str(error)
-    except (LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError):
+    except LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError:
         reason = "is damaged, or is not plain data"
     raise UserError(
         f"{name_of(checkpoint)}: its stored config {reason}, so it is not used. "

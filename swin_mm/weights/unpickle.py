@@ -5,13 +5,12 @@ beside the weights, so each of those names is mapped to a stand-in here, which k
 has none of the real object's behaviour.
 """
 
-import os
 import re
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ import torch
 from mmengine.logging import HistoryBuffer
 
 from swin_mm.errors import UserError
+from swin_mm.weights import pre_zip
 
 # A tensor or array counts as one. A few bytes of lists that share their parts can unfold to
 # billions.
@@ -76,6 +76,10 @@ def _nothing(*args: Any) -> None:
     return None
 
 
+def _joiner(kind: type[PurePath]) -> Callable[..., str]:
+    return lambda *parts: str(kind(*parts))
+
+
 _STAND_INS: dict[str, Any] = {
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _nothing,  # only ever an argument of _reconstruct
@@ -84,7 +88,12 @@ _STAND_INS: dict[str, Any] = {
     "mmengine.logging.history_buffer.HistoryBuffer": _History,
     "builtins.getattr": _nothing,  # how HistoryBuffer pickles its statistics functions
     "builtins.bytes": lambda: b"",
-    "pathlib.PosixPath": lambda *parts: os.path.join("", *parts),
+    **{
+        f"{module}.{pure}{name}": _joiner(kind)
+        for module in ("pathlib", "pathlib._local")  # the second in Python 3.13
+        for pure in ("", "Pure")
+        for name, kind in (("PosixPath", PurePosixPath), ("WindowsPath", PureWindowsPath))
+    },
     "yacs.config.CfgNode": OrderedDict,
     "mmengine.config.config.ConfigDict": OrderedDict,
     "mmcv.utils.config.ConfigDict": OrderedDict,
@@ -94,12 +103,12 @@ _LOCK = threading.Lock()  # torch's list of allowed names is process-wide
 
 
 def file_kind(path: Path) -> str | None:
-    """'safetensors', 'torch' or None, from the first bytes."""
+    """'safetensors', 'zip', 'pre-zip' or None, from the first bytes."""
     with path.open("rb") as file:
         start = file.read(9)
     if start[4:] == b"\0\0\0\0{":
         return "safetensors"
-    return "torch" if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) else None
+    return {b"PK\x03\x04": "zip", pre_zip.SIGNATURE: "pre-zip"}.get(start[:4])
 
 
 def open_file(path: Path, map_location: Any = "cpu") -> Any:
@@ -120,7 +129,10 @@ def open_file(path: Path, map_location: Any = "cpu") -> Any:
         allowed = torch.serialization.safe_globals(stand_ins)
         with _LOCK, allowed, warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")  # torch's advice is to load the file unsafely
-            contents = torch.load(file, map_location, weights_only=True)
+            if kind == "zip":
+                contents = torch.load(file, map_location, weights_only=True)
+            else:
+                contents = pre_zip.load(file)
         return _settle(contents, iter(range(MAX_VALUES)))
     except Exception as error:  # damaged pickles and archives fail with errors of every type
         if named := re.search(r"GLOBAL ([\w.]+)", str(error)):

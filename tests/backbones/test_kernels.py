@@ -206,12 +206,12 @@ def test_autocast_and_compile_take_torchs_operators(scramble, close, backbone):
 
 
 @both
-def test_a_trace_holds_at_other_sizes(scramble, close, backbone):
+def test_a_trace_holds_at_other_sizes(traced, scramble, close, backbone):
     model = scramble(backbone(**SMALL)).eval()
     with torch.no_grad():
-        traced = torch.jit.trace(model, torch.randn(1, 3, 56, 56), check_trace=False)
+        graph = traced(model, torch.randn(1, 3, 112, 140))
         images = torch.randn(1, 3, 35, 101)
-        close(traced(images)[1], model(images)[1])
+        close(graph(images)[1], model(images)[1])
 
 
 @pytest.mark.parametrize("function", [F.gelu, F.relu6])

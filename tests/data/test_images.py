@@ -51,8 +51,9 @@ def test_16_bits_keep_their_contrast(tmp_path, suffix, is_grey, top):
     expected = RGB[..., [0, 0, 0]] if is_grey else RGB
     deep = (expected * (top / 255)).round().astype(np.uint16)
     cv2.imwrite(path := str(tmp_path / f"a{suffix}"), deep[..., 0] if is_grey else deep[..., ::-1])
-    for source in (path, Image.open(path), deep):
-        assert np.array_equal(load_image(source), expected)
+    with Image.open(path) as opened:
+        for source in (path, opened, deep):
+            assert np.array_equal(load_image(source), expected)
 
 
 def test_a_narrow_band_of_values_is_stretched():

@@ -94,7 +94,16 @@ def test_a_number_may_be_part_of_a_name_and_an_odd_line_is_named(files):
 def test_palettes_that_differ_between_files_are_read_by_colour(files):
     files.masks([BLACK, RED, BLUE])
     files.mask("masks/val/val0.png", [BLUE, BLACK])
-    resave(files, lambda mask: mask.quantize())
+
+    def in_order_of_appearance(mask):
+        pixels = mask.get_flattened_data()
+        colours = list(dict.fromkeys(pixels))
+        indexed = Image.new("P", mask.size)
+        indexed.putpalette([channel for colour in colours for channel in colour])
+        indexed.putdata([colours.index(pixel) for pixel in pixels])
+        return indexed
+
+    resave(files, in_order_of_appearance)
     assert stripes(files) == (["background", "#0000c8", "#fa3253"], [1, 0])
 
 

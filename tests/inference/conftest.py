@@ -38,6 +38,8 @@ def small_config(tiny_config):
 
     def make(name):
         config = tiny_config(name)
+        if "swin" in name:
+            config.model.backbone.depths = [2, 1, 1, 1]
         for step in config.test_dataloader.dataset.pipeline:
             if step["type"] == "Resize":
                 step["scale"] = (160, 96)
@@ -81,7 +83,7 @@ def checkpoint(small_config, save_checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def exported(checkpoint, tmp_path_factory):
+def exported(checkpoint, tmp_path_factory, onnxruntime):
     """exported(name): `checkpoint(name)` as an ONNX file."""
     return cache(
         lambda name: swin_mm.export(

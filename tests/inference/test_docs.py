@@ -44,7 +44,7 @@ def test_the_prediction_page(run_page):
     assert {entry["file_name"] for entry in entries} == {"street.jpg"}
 
 
-def test_the_export_page(run_page):
+def test_the_export_page(run_page, onnxruntime):
     variables, expected = (
         run_page("export.md"),
         swin_mm.Predictor("work/best.pth")("photos/street.jpg"),

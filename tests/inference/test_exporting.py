@@ -1,18 +1,22 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 
 from swin_mm.errors import UserError
 from swin_mm.inference import Predictor, export
+from swin_mm.openmmlab.config import load_config
 from swin_mm.registry import MODELS
 
+onnx = pytest.importorskip("onnx", reason="ONNX Runtime has no Python 3.15 build yet")
+pytestmark = pytest.mark.usefixtures("onnxruntime")
+
 SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
-QUICK = [SEGMENTOR, DETECTOR, "upernet_shuffle-t", "cascade-mask-rcnn_shuffle-t"]
+QUICK = [SEGMENTOR, DETECTOR, "cascade-mask-rcnn_shuffle-t"]
 SLOW = [
+    "upernet_shuffle-t",
     "mask-rcnn_shuffle-t",
     "cascade-mask-rcnn_swin-t",
     "cascade-rcnn_swin-t",
@@ -43,9 +47,33 @@ def test_an_exported_file_predicts_like_its_checkpoint_at_any_size(
         assert_alike(in_onnx(image), in_torch(image))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cascade-mask-rcnn_swin-b", "upernet_shuffle-b"])
+def test_a_full_size_model_passes_its_check(name, save_checkpoint, photo, tmp_path):
+    config = load_config(name, {"model.backbone.init_cfg": None})
+    meta = {"classes": [str(i) for i in range(150 if "upernet" in name else 80)]}
+    file = save_checkpoint(config, tmp_path / "m.pth", meta)
+    in_onnx, in_torch = Predictor(export(file, tmp_path / "m.onnx")), Predictor(file)
+    assert (in_onnx(photo(0)).labels == in_torch(photo(0)).labels).mean() > 0.9
+
+
 def test_the_metadata_tells_other_programs_how_to_use_the_file(exported):
     graph = onnx.load(exported(DETECTOR))
     onnx.checker.check_model(graph)
+    shapes = {
+        value.name: [axis.dim_param or axis.dim_value for axis in value.type.tensor_type.shape.dim]
+        for value in (*graph.graph.input, *graph.graph.output)
+    }
+    assert shapes == {
+        "image": [1, 3, "height", "width"],
+        "image_size": [2],
+        "scale": [2],
+        "min_score": [],
+        "boxes": ["instances", 4],
+        "scores": ["instances"],
+        "labels": ["instances"],
+        "masks": ["instances", 28, 28],
+    }
     meta = {
         entry.key: json.loads(entry.value)
         for entry in graph.metadata_props
@@ -66,6 +94,7 @@ def test_the_metadata_tells_other_programs_how_to_use_the_file(exported):
         "pad_value": 0,
     }
     assert [path.name for path in exported(DETECTOR).parent.iterdir()] == ["model.onnx"]
+    assert b"backbones/swin.py" not in exported(DETECTOR).read_bytes()
 
 
 def test_a_stock_config_is_exported_right(checkpoint, small_config, as_stock, photo, tmp_path):
@@ -83,12 +112,12 @@ def test_a_model_that_tracing_freezes_is_refused_and_the_old_file_stays(
 ):
     backbone = MODELS.get("swin_mm.SwinTransformer")
 
-    def forward(self, image):  # the size becomes a constant of the graph
+    def forward(self, image):  # the graph holds one side of a branch
         levels = (
             F.avg_pool2d(image[:, :1], 4 << i, ceil_mode=True).repeat(1, 16 << i, 1, 1)
             for i in range(4)
         )
-        return tuple(level * (int(image.shape[3]) / 224) for level in levels)
+        return tuple(level * (1 if image.shape[3] > 100 else -1) for level in levels)
 
     monkeypatch.setattr(backbone, "forward", forward)
     (tmp_path / "m.onnx").write_text("old")

@@ -6,6 +6,7 @@ import sys
 import pytest
 from PIL import Image
 
+from swin_mm.data import images
 from swin_mm.openmmlab.config import load_config
 
 # getrusage would report the parent's peak, which a child inherits.
@@ -44,5 +45,5 @@ def test_a_folder_of_huge_photos_stays_under_the_limit(
     output = subprocess.check_output([sys.executable, "-c", PROGRAM, *arguments], text=True)
     gibibytes = int(output.split()[-1]) / 2**20
     print(f"{name}: {gibibytes:.2f} GiB")
-    assert Image.open(tmp_path / "out/1.overlay.jpg").width == 8000
+    assert images.probe_image(tmp_path / "out/1.overlay.jpg").width == 8000
     assert gibibytes < 2.5

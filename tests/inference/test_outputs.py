@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -54,7 +56,9 @@ def test_a_segmentor_writes_the_datasets_ids(checkpoint, put, tmp_path):
 def test_inputs_with_one_stem_keep_their_own_outputs(checkpoint, put, tmp_path):
     files = put("a/x.png", "a/x.jpg", "b/X.png", "a_x_png.png")
     predict(checkpoint(SEGMENTOR), files, tmp_path / "out")
-    widths = {path.stem: Image.open(path).width for path in (tmp_path / "out/masks").iterdir()}
+    widths = {
+        path.stem: images.probe_image(path).width for path in (tmp_path / "out/masks").iterdir()
+    }
     assert widths == {"a_x_png": 80, "a_x_jpg": 81, "b_X_png": 82, "a_x_png_2": 83}
     predict(checkpoint(DETECTOR), files, tmp_path / "out")
     entries = json.loads((tmp_path / "out/predictions.json").read_text())
@@ -103,3 +107,20 @@ def test_an_out_that_is_a_file_is_named(checkpoint, put):
     (file,) = put("x.jpg")
     with pytest.raises(UserError, match="Choose another --out"):
         predict(checkpoint(SEGMENTOR), file, file)
+
+
+def test_what_lies_in_a_folder_that_cannot_be_entered_is_named(checkpoint, put, tmp_path, bar):
+    put("in/a.png", "in/shut/b.png", "in/shut/deeper/c.png")
+    bar(tmp_path / "in/shut")
+    inputs = [tmp_path / "in", tmp_path / "in/shut/deeper/c.png"]
+    failures = predict(checkpoint(SEGMENTOR), inputs, tmp_path / "out")
+    assert listing(tmp_path / "out") == ["a.overlay.jpg", "masks/a.png"]
+    for name, failure in zip(("b.png", "deeper", "c.png"), failures, strict=True):
+        assert name in failure and "Permission denied" in failure
+
+
+def test_predict_prints_plain_lines(checkpoint, put, tmp_path):
+    command = ["-m", "swin_mm", "predict", checkpoint(SEGMENTOR), *put("a.png"), "--out", tmp_path]
+    run = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
+    assert run.stdout.startswith(f"{checkpoint(SEGMENTOR)}: loaded ")
+    assert all(line.startswith("predict:") for line in run.stderr.splitlines() if line)

@@ -1,3 +1,4 @@
+import io
 from functools import cache
 
 import numpy as np
@@ -128,7 +129,7 @@ def test_every_kind_of_input_gives_the_same_result_whatever_comes_with_it(predic
     expected = run(pixels)
     results = [
         run(str(file)),
-        run(Image.open(file)),
+        run(Image.open(io.BytesIO(file.read_bytes()))),
         run([photo(1, 200, 40), pixels])[1],
         *run(file.parent),
         *run(file.parent / "t*.png"),

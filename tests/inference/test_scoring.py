@@ -36,7 +36,12 @@ def scores(file, tmp_path, **options):
     )
 
 
-def test_coco_scores(checkpoint, exported, photo, tmp_path):
+@pytest.fixture(params=["checkpoint", "exported"])
+def model_file(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_coco_scores(checkpoint, model_file, photo, tmp_path):
     swin_mm.predict(checkpoint(DETECTOR), write_images(tmp_path / "data/images", photo), tmp_path)
     entries = json.loads((tmp_path / "predictions.json").read_text())
     # A truth that random weights get partly right: every other one of their own masks.
@@ -63,13 +68,12 @@ def test_coco_scores(checkpoint, exported, photo, tmp_path):
     truth.createIndex()
     (tmp_path / "data/annotations.json").write_text(json.dumps(truth.dataset))
 
-    in_torch, in_onnx = scores(checkpoint(DETECTOR), tmp_path), scores(exported(DETECTOR), tmp_path)
+    result = scores(model_file(DETECTOR), tmp_path)
     for kind in ("bbox", "segm"):
         evaluation = COCOeval(truth, truth.loadRes(str(tmp_path / "predictions.json")), kind)
         evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
         assert 0.1 < evaluation.stats[0] < 0.95
-        for result in (in_torch, in_onnx):
-            assert result[f"coco/{kind}_mAP"] == pytest.approx(evaluation.stats[0], abs=1e-3)
+        assert result[f"coco/{kind}_mAP"] == pytest.approx(evaluation.stats[0], abs=1e-3)
 
 
 def test_a_split_with_no_labels_is_refused(checkpoint, photo, tmp_path):
@@ -83,7 +87,7 @@ def test_a_split_with_no_labels_is_refused(checkpoint, photo, tmp_path):
         scores(checkpoint(DETECTOR), tmp_path)
 
 
-def test_label_map_scores(checkpoint, exported, photo, tmp_path):
+def test_label_map_scores(checkpoint, model_file, photo, tmp_path):
     swin_mm.predict(checkpoint(SEGMENTOR), write_images(tmp_path / "data/images", photo), tmp_path)
     (tmp_path / "data/masks").mkdir()
     (tmp_path / "data/classes.txt").write_text("cat\ndog\nVögel\n", encoding="utf-8")
@@ -97,12 +101,15 @@ def test_label_map_scores(checkpoint, exported, photo, tmp_path):
     right = confusion.diagonal()
     expected = 100 * np.mean(right / (confusion.sum(0) + confusion.sum(1) - right))
     assert 10 < expected < 95
-    assert scores(checkpoint(SEGMENTOR), tmp_path)["mIoU"] == pytest.approx(expected, abs=0.006)
-    assert scores(exported(SEGMENTOR), tmp_path)["mIoU"] == pytest.approx(expected, abs=0.05)
+    file = model_file(SEGMENTOR)
+    tolerance = 0.006 if file.suffix == ".pth" else 0.05
+    assert scores(file, tmp_path)["mIoU"] == pytest.approx(expected, abs=tolerance)
+    if file.suffix == ".pth":
+        return
 
     stopped = mock.patch.object(Session, "__init__", side_effect=KeyError)
     with stopped as opened, pytest.raises(KeyError):
-        scores(exported(SEGMENTOR), tmp_path)
+        scores(file, tmp_path)
     assert opened.call_args.args[1] == "cpu"
     with pytest.raises(swin_mm.UserError, match="export it again"):
-        scores(exported(SEGMENTOR), tmp_path, **{"model.decode_head.align_corners": True})
+        scores(file, tmp_path, **{"model.decode_head.align_corners": True})

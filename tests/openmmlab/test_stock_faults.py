@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from mmcv.utils.ext_loader import check_ops_exist
 from mmdet.models import SingleRoIExtractor
 from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 from mmdet.structures.mask import BitmapMasks
 from mmengine import Config
+from mmengine.utils.dl_utils import mmcv_full_available
 from mmseg.models.losses import CrossEntropyLoss
 
 
@@ -55,3 +57,7 @@ def test_130_masks_warp_as_two_halves_do(warp, amount):
     np.testing.assert_array_equal(
         getattr(masks, warp)((9, 12), amount).masks, np.concatenate(halves)
     )
+
+
+def test_the_compiled_ops_are_found_without_find_loader():
+    assert mmcv_full_available() and check_ops_exist()

@@ -54,7 +54,7 @@ def test_winograd_equals_direct_convolution(side, shape, channels, relu, needed,
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd, "_STRIP_TILES", strip)
         found = with_gradients(lambda *args: winograd.convolve(*args, side, relu), *inputs)
-    assert max(map(error, found, expected)) < 1e-12
+    assert max(map(error, found, expected, strict=True)) < 1e-12
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_float32_rounding_of_the_largest_tiles(shape, side, limit):
     assert dispatch.winograd_tile(x, 256) == side
     found = with_gradients(lambda *args: winograd.convolve(*args, None, side, False), x, weight)
     expected = with_gradients(lambda *args: F.conv2d(*args, padding=1), x, weight)
-    assert max(map(error, found, expected)) < limit
+    assert max(map(error, found, expected, strict=True)) < limit
 
 
 def test_torch_keeps_what_winograd_would_lose():
@@ -113,11 +113,11 @@ def test_wrong_shapes_get_torchs_message():
         Conv2d(64, 64, 3, padding=1)(torch.randn(1, 128, 32, 32))
 
 
-def test_a_trace_holds_a_plain_convolution():
+def test_a_trace_holds_a_plain_convolution(traced):
     layer = Conv2d(64, 64, 3, padding=1)
-    traced, x = torch.jit.trace(layer, torch.randn(1, 64, 32, 32)), torch.randn(1, 64, 20, 45)
-    assert "aten::_convolution" in str(traced.graph)
-    assert error(traced(x), layer(x)) < 3e-5
+    graph, x = traced(layer, torch.randn(1, 64, 32, 32)), torch.randn(1, 64, 20, 45)
+    assert "aten.conv2d" in str(graph.graph)
+    assert error(graph(x), layer(x)) < 3e-5
 
 
 def blocks(**options):
@@ -160,7 +160,7 @@ def test_fused_blocks_equal_mmcvs(options, training):
     torch.manual_seed(0)
     x = torch.randn(2, 64, 19, 22).double().requires_grad_()
     ours, stock = blocks(**options)
-    assert max(map(error, run(ours, x), run(stock, x))) < 1e-11
+    assert max(map(error, run(ours, x), run(stock, x), strict=True)) < 1e-11
 
 
 def test_weights_never_go_stale():

@@ -56,8 +56,8 @@ def test_only_coarse_wide_levels_convolve_first():
 
 
 @pytest.mark.parametrize("bins", [1, 2, 3, 6, (2, 5)])
-def test_traced_pooling_is_right_at_every_size(bins):
-    traced = torch.jit.trace(lambda x: adaptive_average(x, bins), torch.randn(1, 2, 12, 12))
+def test_traced_pooling_is_right_at_every_size(traced, bins):
+    graph = traced(lambda x: adaptive_average(x, bins), torch.randn(1, 2, 12, 12))
     for height in range(1, 15):
         x = torch.randn(1, 2, height, 20 - height)
-        torch.testing.assert_close(traced(x), F.adaptive_avg_pool2d(x, bins))
+        torch.testing.assert_close(graph(x), F.adaptive_avg_pool2d(x, bins))

@@ -147,9 +147,7 @@ def test_without_triton_only_forcing_it_fails(monkeypatch):
         tiny()(images)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-def test_the_onnx_tracer_gets_the_torch_path():
-    with torch.no_grad():
-        traced = torch.jit.trace(tiny(), torch.randn(1, 3, 32, 32), check_trace=False)
-        images = torch.randn(1, 3, 45, 30)
-        torch.testing.assert_close(traced(images), tiny("torch")(images))
+def test_onnx_export_gets_the_torch_path(onnxruntime):
+    images = torch.randn(1, 3, 45, 30)
+    program = torch.onnx.export(tiny(), (images,), verbose=False)
+    torch.testing.assert_close(program(images)[0], tiny("torch")(images)[0])

@@ -43,6 +43,7 @@ def loader(size, step=None, batch=2, by_epoch=True, rank=0, processes=1, **confi
         rank=rank,
         world_size=processes,
         seed=3,
+        start_method="fork",
         cfg=dict(effective_batch_size=step),
         build_dataloader=Runner.build_dataloader,
     )

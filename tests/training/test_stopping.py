@@ -139,6 +139,6 @@ def test_a_workers_user_error_arrives_without_its_traceback():
     def refuse(_batch):
         raise UserError("a.png is unreadable")
 
-    batches = shielded(DataLoader([0], num_workers=1, collate_fn=refuse))
+    batches = shielded(DataLoader([0], num_workers=1, collate_fn=refuse), "fork")
     with closing(batches), pytest.raises(UserError, match=r"^a\.png is unreadable$"):
         next(batches)

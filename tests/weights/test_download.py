@@ -3,7 +3,10 @@
 import hashlib
 import io
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -35,6 +38,13 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(data) + 100 * ("short" in self.path)))
         self.end_headers()
         self.wfile.write(data)
+
+    def do_HEAD(self):
+        """The Hugging Face hub's answer for a repository that is named after an error."""
+        code = self.path.split("/")[2]
+        self.send_response(403 if code == "GatedRepo" else 404)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
 
     def log_message(self, *args):
         pass
@@ -129,6 +139,27 @@ def test_a_cached_hub_file_needs_no_network(offline, tmp_path):
     ):
         assert read_checkpoint(name)["state_dict"]["w"] == 3
     assert offline == ["owner/name.v1"]
+
+
+def test_the_hub_s_refusals_name_their_cause(server, tmp_path):
+    """In a process of its own: the hub's client reads its settings on import."""
+    code = """
+import huggingface_hub, swin_mm.weights
+for name in "RepoNotFound", "GatedRepo", "RevisionNotFound@v2", "offline":
+    huggingface_hub.constants.HF_HUB_OFFLINE = name == "offline"
+    try:
+        swin_mm.weights.read_checkpoint(f"hf://owner/{name}")
+    except swin_mm.UserError as error:
+        print(str(error).splitlines()[0])
+"""
+    settings = {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    lines = subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings)
+    causes = b"no such repository", b"it is gated", b"no revision v2", b"HF_HUB_OFFLINE is set"
+    assert all(cause in line for cause, line in zip(causes, lines.splitlines(), strict=True))
 
 
 @pytest.mark.parametrize("source", ["private/best.pth", "runs/typo", Path("private/run")])

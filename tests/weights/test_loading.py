@@ -18,7 +18,7 @@ from swin_mm.weights import adapt, is_backbone_only, load_weights, loading
 @pytest.fixture
 def log(monkeypatch):
     lines = []
-    monkeypatch.setattr(loading, "print_log", lambda line, logger: lines.append(line))
+    monkeypatch.setattr(loading, "log", lines.append)
     return lines
 
 

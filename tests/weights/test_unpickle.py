@@ -4,10 +4,11 @@ import argparse
 import os
 import pickle
 import random
+import struct
 import sys
 import types
 import zipfile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -66,6 +67,49 @@ def test_mmdet_2_under_numpy_1(tmp_path):
     read = read_checkpoint(path)
     assert dataset_meta(read) == {"classes": ["cat", "dög"], "palette": [[1, 2, 3], [4, 5, 300]]}
     assert read["meta"]["hook_msgs"] == {"best_score": 0.5} and "amp" in read
+
+
+def test_paths_of_other_pythons_and_systems_become_text(tmp_path):
+    paths = [Path("/a/b"), PureWindowsPath("C:/data/x")]
+    path = save({"model": WEIGHTS, "args": paths}, tmp_path / "w.pth", zipped=False)
+    for module in (b"cpathlib\n", b"cpathlib._local\n"):
+        path.write_bytes(path.read_bytes().replace(b"cpathlib\n", module))
+        assert module in path.read_bytes()
+        assert read_checkpoint(path)["args"] == ["/a/b", "C:\\data\\x"]
+
+
+def test_a_pre_zip_file_gives_every_kind_of_tensor(tmp_path):
+    whole = torch.randn(4, 6)
+    kinds = torch.half, torch.bfloat16, torch.double, torch.long, torch.uint8, torch.bool
+    weights = {str(kind): (whole * 9).abs().to(kind) for kind in kinds} | {
+        "whole": torch.nn.Parameter(whole),
+        "view": whole[1:, ::2].T,
+        "scalar": torch.tensor(7),
+        "empty": torch.zeros(0, 3),
+    }
+    read = read_checkpoint(save(weights, tmp_path / "w.pth", zipped=False))["state_dict"]
+    torch.testing.assert_close(read, weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"QK\x00", b"QK\x01"),  # the tensor's offset
+        (b"K\x02K\x03\x86", b"K\x03K\x03\x86"),  # its size
+        (b"K\x03K\x01\x86", b"K\x04K\x01\x86"),  # its strides
+        (b"K\x06N", b"J\xff\xff\xff\x7fN"),  # the storage's size, in the pickle
+        (b"K\x06N", b"J\xff\xff\xff\xffN"),
+        (b"K\x06N", b"K\x06K\x01"),  # a view of a storage
+        (struct.pack("<q", 6), struct.pack("<q", 5)),  # its size before its data
+        (struct.pack("<f", 5), b""),  # its last value
+    ],
+)
+def test_a_pre_zip_file_cannot_reach_past_its_data(old, new, tmp_path):
+    path = save(WEIGHTS, tmp_path / "w.pth", zipped=False)
+    assert path.read_bytes().count(old) == 1
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(UserError, match="cut short, damaged"):
+        read_checkpoint(path)
 
 
 def test_the_authors_yacs_config(tmp_path, monkeypatch):
@@ -172,7 +216,8 @@ def test_fuzzed_files_give_a_result_or_a_message(rounds, tmp_path):
         try:
             read = read_checkpoint(path)
             dataset_meta(read)
-            assert all(map(torch.is_tensor, read["state_dict"].values()))
+            for tensor in read["state_dict"].values():
+                assert tensor.untyped_storage().nbytes() <= path.stat().st_size
         except UserError as error:
             assert str(path) in str(error)
             refused += 1

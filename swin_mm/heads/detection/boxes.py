@@ -29,7 +29,7 @@ def suppress(
 ) -> tuple[Tensor, Tensor]:
     """NMS within each group: indices and scores, best first; at most `limit`, if positive."""
     agnostic = nms.get("class_agnostic", False)
-    if torch.jit.is_tracing():
+    if torch.compiler.is_exporting():
         known = {"type", "iou_threshold", "class_agnostic", "split_thr"}
         if nms.get("type", "nms") != "nms" or not known.issuperset(nms):
             raise UserError(f"Only plain NMS can be exported, not {dict(nms)}. Change test_cfg.")

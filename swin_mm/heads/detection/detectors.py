@@ -34,7 +34,7 @@ class FastDetector(detectors.TwoStageDetector):
 
     @torch.no_grad()
     def detect(
-        self, inputs: Tensor, image_size: Tensor, scale: Tensor
+        self, inputs: Tensor, image_size: Tensor, scale: Tensor, min_score: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The objects in one image, best first, by tensor operations that trace at any size.
 
@@ -42,6 +42,7 @@ class FastDetector(detectors.TwoStageDetector):
             inputs: (1, 3, H, W), normalised and padded.
             image_size: (h, w) before padding.
             scale: (x, y), from the original image to `inputs`.
+            min_score: a scalar in place of the config's `score_thr`.
 
         Returns:
             Boxes (N, 4) in the original image, scores, labels, and each box's mask probabilities
@@ -49,11 +50,11 @@ class FastDetector(detectors.TwoStageDetector):
         """
         if not self.can_detect:
             raise UserError("`detect` covers only swin_mm's usual R-CNN heads. Call `predict`.")
-        if not torch.jit.is_tracing() and len(inputs) != 1:
+        if len(inputs) != 1:
             raise UserError(f"`detect` takes one image, not {len(inputs)}. Call it for each.")
         x, rpn = self.extract_feat(inputs), self.rpn_head
         proposals, _ = rpn.propose(*rpn(x), image_size, rpn.test_cfg)
-        boxes, scores, labels, masks = self.roi_head.detect(x, proposals, image_size)
+        boxes, scores, labels, masks = self.roi_head.detect(x, proposals, image_size, min_score)
         return boxes / scale.repeat(2), scores, labels, masks
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:

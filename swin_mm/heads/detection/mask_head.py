@@ -67,7 +67,9 @@ class FCNMaskHead(mask_heads.FCNMaskHead):
         if dispatch.plain_cpu(x):
             # `hidden` is nearly half of the head's activations, and cheap to compute again.
             lean = partial(checkpoint, project, use_reentrant=False) if x.requires_grad else project
-            logits = torch.cat(list(map(lean, *(part.split(_CACHED_ROIS) for part in parts))))
+            logits = torch.cat(
+                list(map(lean, *(part.split(_CACHED_ROIS) for part in parts), strict=True))
+            )
         else:
             logits = project(*parts)
         logits = widened(logits).view(-1, height, width, side, side).transpose(2, 3)

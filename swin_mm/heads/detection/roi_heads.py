@@ -30,9 +30,11 @@ _BOXES_AT_ONCE, _MASKS_AT_ONCE = 1024, 256  # so that memory does not grow with 
 
 def _in_batches(layer: Callable[..., Tensor], limit: int, *rows: Tensor) -> Tensor:
     """Run a layer that treats each row by itself, on any number of rows."""
-    if torch.jit.is_tracing():  # a spare row, since ONNX Runtime cannot reshape an empty batch
+    if (
+        torch.compiler.is_exporting()
+    ):  # a spare row, since ONNX Runtime cannot reshape an empty batch
         return layer(*(torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows))[:-1]
-    return torch.cat(list(map(layer, *(x.split(limit) for x in rows))))
+    return torch.cat(list(map(layer, *(x.split(limit) for x in rows), strict=True)))
 
 
 def _pool(extractor: Any, x: Sequence[Tensor], rois: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ class FastRoIHead(nn.Module):
         )
 
     def detect(
-        self, x: Sequence[Tensor], boxes: Tensor, image_size: Tensor
+        self, x: Sequence[Tensor], boxes: Tensor, image_size: Tensor, min_score: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Boxes, scores, labels and mask probabilities, from one image's pyramid and proposals."""
         stages, cfg, logits = self._stages("bbox"), self.test_cfg, []
@@ -102,7 +104,7 @@ class FastRoIHead(nn.Module):
             if stage < len(stages):
                 boxes = _regress(head, boxes, deltas, logits[-1][:, :-1].argmax(dim=1), image_size)
         scores = _mean(logits).softmax(dim=1)[:, :-1]
-        likely = (scores > cfg.score_thr).nonzero()
+        likely = (scores > (cfg.score_thr if min_score is None else min_score)).nonzero()
         rows, labels = likely[:, 0], likely[:, 1]
         boxes = _regress(head, boxes[rows], deltas[rows], labels, image_size)
         keep, scores = suppress(boxes, scores[rows, labels], labels, cfg.nms, cfg.max_per_img)

@@ -21,7 +21,7 @@ from swin_mm.registry import MODELS
 
 def _sigmoid(x: Tensor) -> Tensor:
     """ONNX Runtime's own is exact only to about 1e-7, which reorders a trained RPN's low scores."""
-    return 1 / (1 + torch.exp(-x)) if torch.jit.is_tracing() else x.sigmoid()
+    return 1 / (1 + torch.exp(-x)) if torch.compiler.is_exporting() else x.sigmoid()
 
 
 @MODELS.register_module()

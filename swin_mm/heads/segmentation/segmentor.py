@@ -21,7 +21,7 @@ class LazyPixelData(PixelData):
     _data_fields: set[str]
 
     @classmethod
-    def of(cls, compute: Callable[[], Tensor]) -> "LazyPixelData":
+    def of(cls, compute: Callable[[], Tensor]) -> LazyPixelData:
         lazy = cls()
         lazy._data_fields.add("data")
         lazy.__dict__["_compute"] = compute

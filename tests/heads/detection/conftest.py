@@ -20,7 +20,7 @@ class Pyramid(nn.Module):
     def __init__(self, widths):
         super().__init__()
         inputs, strides = [3, *widths[:-1]], [4, 2, 2, 2]
-        self.stages = nn.ModuleList(map(nn.Conv2d, inputs, widths, strides, strides))
+        self.stages = nn.ModuleList(map(nn.Conv2d, inputs, widths, strides, strides, strict=True))
 
     def forward(self, x):
         maps, x = [], x.contiguous(memory_format=torch.channels_last)

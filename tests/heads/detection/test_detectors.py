@@ -1,7 +1,6 @@
 """Whole detectors against mmdet's, in float64 so that no ReLU or NMS decision flips."""
 
 import copy
-import io
 from unittest.mock import Mock
 
 import pytest
@@ -291,29 +290,25 @@ class Graph(torch.nn.Module):
         self.model = model
 
     def forward(self, inputs, size, scale, threshold):
-        self.model.roi_head.test_cfg.score_thr = threshold
-        return self.model.detect(inputs, size, scale)
+        return self.model.detect(inputs, size, scale, threshold)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", ["fine-tuning", "cascade"])
-def test_exports_at_any_size_from_an_example_without_objects(models, batch, case):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    graph, file = Graph(models(case, torch.float32)[0]).eval(), io.BytesIO()
+@pytest.mark.parametrize("case", ["fine-tuning", pytest.param("cascade", marks=pytest.mark.slow)])
+def test_exports_at_any_size_from_an_example_without_objects(models, batch, case, onnxruntime):
+    graph = Graph(models(case, torch.float32)[0]).eval()
 
     def arguments(height, width, threshold):
         inputs, _ = batch((height, width, 0), dtype=torch.float32)
         return inputs, *map(torch.tensor, ([1.0 * height, width], [0.5, 0.8], threshold))
 
     names = ["inputs", "size", "scale", "threshold"]
-    axes = {"inputs": {2: "height", 3: "width"}}
+    shapes = {2: "height", 3: "width"}, None, None, None
     example = arguments(64, 96, 1.0)
-    torch.onnx.export(
-        graph, example, file, dynamo=False, opset_version=17, input_names=names, dynamic_axes=axes
-    )
+    program = torch.onnx.export(graph, example, input_names=names, dynamic_shapes=shapes)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
     # The last is an image of no size, which leaves no proposals.
     cases = [arguments(20, 30, 0.05), arguments(250, 131, 0.05), example]
     cases.append((example[0], torch.zeros(2), *cases[0][2:]))

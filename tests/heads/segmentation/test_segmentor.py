@@ -73,12 +73,12 @@ def test_predictions_equal_mmsegs(build, options):
     assert_close(ours.logits(images), stock(images, mode="tensor"))
 
 
-def test_a_trace_is_right_at_other_sizes(build):
+def test_a_trace_is_right_at_other_sizes(build, traced):
     ours, stock = build(channels=64)
-    traced = torch.jit.trace(ours, torch.randn(1, 3, 192, 192), check_trace=False)
+    graph = traced(ours, torch.randn(1, 3, 192, 224))
     for size in [(128, 64), (45, 270)]:
         image = torch.randn(1, 3, *size)
-        assert_close(traced(image), stock(image))
+        assert_close(graph(image), stock(image))
 
 
 def test_logits_are_resized_only_when_read(build, monkeypatch):
