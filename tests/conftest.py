@@ -8,14 +8,21 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers share the cores
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from mmengine.registry import DefaultScope
 
 from swin_mm.data.shapes import write_shapes
 from swin_mm.openmmlab.config import load_config
 
 gc.set_threshold(100_000)  # as our commands do
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 
 
@@ -136,3 +143,20 @@ def bar(monkeypatch):
             monkeypatch.setattr(name, guarded(pkgutil.resolve_name(name)))
 
     return close
+
+
+@pytest.fixture(params=[True, False], ids=["our matmul", "torch's matmul"])
+def either_matmul(request):
+    """Both kinds of CPU with bfloat16. Any other computes the same, slowly."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("swin_mm.ops.dispatch._mkl_is_slow", lambda: request.param)
+        patch.setattr("swin_mm.ops.dispatch.has_bfloat16", lambda: True)
+        yield
+
+
+@pytest.fixture
+def threads():
+    """threads(count) sets torch's, until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -17,7 +17,9 @@ from swin_mm.backbones.base import (
     normalise,
 )
 from swin_mm.errors import UserError
+from swin_mm.ops import matmul
 from swin_mm.ops.attention import Backend
+from swin_mm.ops.conv import accelerate
 from swin_mm.ops.dispatch import fuses
 from swin_mm.ops.strided import halving_conv3x3
 from swin_mm.ops.tokens import by_position, in_strips, linear, linear_after, patches
@@ -58,7 +60,8 @@ class Downsampling(nn.Module):
         x = normalise(self.norm, x, kernels)
         # On a CPU, a convolution's weight gradient takes ten times as long as this product's.
         if kernels and fuses(x, self.norm, self.reduction):
-            return F.linear(patches(x).flatten(3), by_position(self.reduction.weight.flatten(1)))
+            weight = by_position(self.reduction.weight.flatten(1))
+            return matmul.linear(patches(x).flatten(3), weight)
         x = channels_first(x)
         # Odd sides round up. Padding follows the norm, so it stays out of the statistics.
         if torch.compiler.is_exporting() or height % 2 or width % 2:
@@ -212,6 +215,8 @@ class ShuffleTransformer(Backbone):
         self.num_features = [embed_dims * 2**i for i in range(len(depths))]
         self.kernels = attention == "auto"
         self.to_token = Stem(in_channels, embed_dims, norm)
+        if self.kernels:
+            accelerate(self.to_token.conv3)
         for i, channels in enumerate(self.num_features):
             drop = drop_path_rate * i / max(len(depths) - 1, 1)  # constant within a stage
             hidden, blocks = int(mlp_ratio * channels), []

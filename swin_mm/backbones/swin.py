@@ -17,7 +17,9 @@ from swin_mm.backbones.base import (
     normalise,
 )
 from swin_mm.errors import UserError
+from swin_mm.ops import matmul
 from swin_mm.ops.attention import Backend
+from swin_mm.ops.conv import accelerate
 from swin_mm.ops.dispatch import fuses, is_stock
 from swin_mm.ops.tokens import by_position, in_strips, linear_after, patches
 from swin_mm.registry import MODELS
@@ -78,7 +80,7 @@ class PatchMerging(nn.Module):
             weight, bias = by_position(norm.weight), by_position(norm.bias)
             reordered = SimpleNamespace(weight=weight, bias=bias, eps=norm.eps)
             x = fused_norm.normalise(reordered, x.flatten(3))
-            return F.linear(x, by_position(self.reduction.weight))
+            return matmul.linear(x, by_position(self.reduction.weight))
         batch, height, width, _, _, channels = x.shape
         tokens = x.permute(0, 1, 2, 5, 3, 4).reshape(-1, 4 * channels)  # mmdet's order
         return _normed_linear(norm, self.reduction, tokens).view(batch, height, width, 2 * channels)
@@ -197,6 +199,8 @@ class SwinTransformer(Backbone):
         self.num_features = [embed_dims * 2**i for i in range(len(depths))]
         self.kernels = attention == "auto"
         self.patch_embed = PatchEmbedding(in_channels, embed_dims)
+        if self.kernels:
+            accelerate(self.patch_embed)
         self.stages: Any = nn.ModuleList()
         for i, channels in enumerate(self.num_features):
             blocks = []

@@ -3,6 +3,7 @@
 import torch
 
 from swin_mm.errors import UserError
+from swin_mm.ops import dispatch
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -18,8 +19,7 @@ def choose_device(name: str | None) -> torch.device:
 def amp_dtype(device: torch.device, asked: str | None = None) -> torch.dtype | None:
     """The low precision that `device` computes quickly, if any."""
     if device.type == "cpu":
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return torch.bfloat16 if native else None
+        return torch.bfloat16 if dispatch.has_bfloat16() else None
     if device.type != "cuda":
         return None
     if asked != "float16" and torch.cuda.is_bf16_supported(including_emulation=False):

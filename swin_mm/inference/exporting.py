@@ -145,11 +145,12 @@ def _trace(graph: _Graph, example: tuple[Tensor, ...], task: str, path: Path) ->
             f"torch cannot export this model ({reason}). Predict with the checkpoint."
         ) from error
     assert program is not None
+    ir = onnx_file.require("onnx_ir")
+    axes = {2: "rows", 3: "columns"} if task == "semantic" else {0: "instances"}
     for output in program.model.graph.outputs:  # in place of the formulas for their sizes
-        axes = {2: "rows", 3: "columns"} if task == "semantic" else {0: "instances"}
-        output.shape = type(shape := output.shape)([axes.get(*each) for each in enumerate(shape)])
+        output.shape = ir.Shape([axes.get(*axis) for axis in enumerate(output.shape or ())])
     # Each node carries a stack trace, with this machine's paths.
-    onnx_file.require("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(program.model)
+    ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     program.save(path, external_data=False)
 
 

@@ -20,6 +20,7 @@ from swin_mm.inference.loading import build_model
 from swin_mm.inference.preprocessing import Prepared, Preprocessing
 from swin_mm.inference.results import Detections, LazyCrop
 from swin_mm.inference.tiling import STRIDE, label_type
+from swin_mm.ops.conv import transpose_weights
 from swin_mm.ops.masks import MaskCrop, paste_masks
 from swin_mm.ops.resize import resize_argmax
 
@@ -153,6 +154,7 @@ class TorchNetwork(Network):
         super().__init__(config, preprocessing)
         self.device = choose_device(device)
         self.model: Any = build_model(config, checkpoint).to(self.device)
+        transpose_weights(self.model)
         dtype = amp_dtype(self.device) if amp else None
         self.autocast: Any = (
             partial(torch.autocast, self.device.type, dtype) if dtype else nullcontext

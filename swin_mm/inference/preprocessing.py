@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 import torch
-import torch.nn.functional as F
 from mmcv.transforms import Resize
 from mmengine.config import Config
 from mmengine.registry import TRANSFORMS, DefaultScope
@@ -112,13 +111,18 @@ class Preprocessing:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(3, h, w) BGR pixels -> the (1, 3, H, W) padded input of the network."""
-        values = (pixels.flip(0) if self.rgb else pixels).float().contiguous()
-        mean, std = (values.new_tensor(part)[:, None, None] for part in (self.mean, self.std))
-        below, right = (
-            max(-side % self.divisor, least - side)
-            for side, least in zip(pixels.shape[1:], self.min_size, strict=True)
-        )
-        return F.pad((values - mean) / std, (0, right, 0, below), value=self.pad_value)[None]
+        _, height, width = pixels.shape
+        size = [
+            max(side + -side % self.divisor, least)
+            for side, least in zip((height, width), self.min_size, strict=True)
+        ]
+        out = pixels.new_full((1, 3, *size), self.pad_value, dtype=torch.float32)
+        image = out[0, :, :height, :width]
+        for channel in range(3):
+            image[channel] = pixels[2 - channel if self.rgb else channel]
+        mean, std = (out.new_tensor(part)[:, None, None] for part in (self.mean, self.std))
+        image.sub_(mean).div_(std)
+        return out
 
     def describe(self) -> dict[str, Any]:
         """Everything that another program needs in order to prepare an image."""

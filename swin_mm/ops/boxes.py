@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from math import log
 
 import torch
+import torchvision
 from torch import Tensor
+
+from swin_mm.ops import dispatch
 
 _MAX_GROWTH = log(1000 / 16)  # of a side's logarithm in one step
 
@@ -24,6 +27,18 @@ def apply_deltas(
 def clip(boxes: Tensor, image_size: Tensor) -> Tensor:
     """Cut boxes at the border of an image of size (h, w)."""
     return torch.minimum(boxes.clamp(min=0), image_size.flip(0).repeat(2).to(boxes.dtype))
+
+
+def survivors(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int) -> Tensor:
+    """The indices that NMS keeps, best first; at most `limit`, if positive."""
+    if not dispatch.plain_cpu(boxes):
+        keep = torchvision.ops.nms(boxes, scores, iou_threshold)
+        return keep[:limit] if limit > 0 else keep
+    from swin_mm.ops.nms_kernel import first_survivors  # loads numba
+
+    order = scores.argsort(descending=True, stable=True)
+    most = min(limit, len(order)) if limit > 0 else len(order)
+    return order[first_survivors(boxes.detach()[order].numpy(), float(iou_threshold), most)]
 
 
 def best_overlaps(boxes: Tensor, others: Tensor) -> Tensor:

@@ -18,9 +18,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin_mm.ops import sparse, token_kernels, window_kernels
-from swin_mm.ops.dispatch import seeks_zeros, skips_zeros, strip_rows, strip_threads
+from swin_mm.ops.dispatch import rounds, seeks_zeros, skips_zeros, strip_rows, strip_threads
 from swin_mm.ops.fused_norm import Norm, affine_of, array, rows_of
 from swin_mm.ops.host import empty, in_shares, parallel_for, scratch
+from swin_mm.ops.matmul import matmul
 from swin_mm.ops.token_kernels import LANES, PARTS
 from swin_mm.ops.tokens import kept_images
 from swin_mm.ops.windows import Layout
@@ -39,7 +40,7 @@ class _Activation:
     """The middle of an MLP. `order` lists the tokens to compute; `strips` are runs of it."""
 
     def __init__(self, x: Tensor, drop: float, first: Tensor, gelu: bool) -> None:
-        self.gelu = gelu
+        self.gelu, self.rounds = gelu, rounds(x)
         self.order = np.flatnonzero(
             kept_images(x, drop).bool().numpy().repeat(x.shape[1] * x.shape[2])
         )
@@ -69,7 +70,7 @@ class _Attention:
     def __init__(
         self, x: Tensor, drop: float, first: Tensor, bias: Tensor, layout: Layout, scale: float
     ) -> None:
-        heads, slots, _ = bias.shape
+        (heads, slots, _), self.rounds = bias.shape, rounds(x)
         windows = kept_images(x, drop).bool().numpy().repeat(len(layout.index) // len(x))
         index = layout.index.numpy()[windows]
         real = index < x.shape[:3].numel()
@@ -118,7 +119,7 @@ def _multiply(mix: Any, hidden: Tensor, other: Tensor, out: Tensor, add: bool = 
     if mix.has_zeros and skips_zeros(hidden):
         sparse.multiply(hidden, other.contiguous(), out, add)
     else:
-        out.addmm_(hidden, other, beta=int(add))
+        matmul(hidden, other, out, mix.rounds, add=add)
 
 
 def _result(x: Tensor, order: ndarray) -> Tensor:
@@ -137,10 +138,14 @@ class _Branch(torch.autograd.Function):
         bias = np.zeros(width, np.float32) if first_bias is None else array(first_bias)
         closing = affine_of(channels, 0, gain, 0 if second_bias is None else gain * second_bias)
         saved = empty((len(mix.order), width), x) if keep else None
-        out, turned = _result(x, mix.order), second.T.contiguous() if mix.has_zeros else second.T
+        out = x if isinstance(mix, _Activation) and not keep else _result(x, mix.order)
+        turned = second.T.contiguous() if mix.has_zeros else second.T
+        first_turned, results = first.T, rows_of(out)
 
-        def compute(strips: range) -> None:
-            for i in strips:
+        waiting = iter(range(len(mix.strips)))  # no strip depends on its thread, so none waits
+
+        def compute(_: range) -> None:
+            for i in waiting:
                 order = mix.order[strip := mix.strips[i]]
                 rows = norm.forward(tokens, order, scratch(0, (len(order), channels), x))
                 hidden = scratch(1, (len(order), width), x) if saved is None else saved[strip]
@@ -148,9 +153,10 @@ class _Branch(torch.autograd.Function):
                 mixed = scratch(
                     1 if isinstance(mix, _Activation) else 2, (len(order), second.shape[1]), x
                 )
-                mix.forward(i, torch.mm(rows, first.T, out=hidden).numpy(), bias, mixed.numpy())
+                matmul(rows, first_turned, hidden, mix.rounds)
+                mix.forward(i, hidden.numpy(), bias, mixed.numpy())
                 _multiply(mix, mixed, turned, rows)
-                arguments = tokens, order, rows.numpy(), closing, rows_of(out)
+                arguments = tokens, order, rows.numpy(), closing, results
                 parallel_for(token_kernels.add_rows, PARTS, *arguments)
 
         _over_strips(mix, compute)
@@ -179,10 +185,10 @@ class _Branch(torch.autograd.Function):
                 mixed, grad_mixed = (
                     scratch(slot, (len(order), second.shape[1]), x) for slot in (1, 2)
                 )
-                arguments = gradient, order, rows.numpy(), opening, -1.0
+                arguments = gradient, order, rows.numpy(), opening, -1.0, -np.inf
                 parallel_for(token_kernels.normalise, PARTS, *arguments)
                 grad_bias += rows.sum(0)
-                torch.mm(rows, second, out=grad_mixed)
+                matmul(rows, second, grad_mixed, mix.rounds)
                 inputs = array(saved[strip]), ctx.bias, mixed.numpy()
                 grad_hidden = mix.backward(i, *inputs, grad_mixed, mix_sums)
                 if grad_second is not None:
@@ -229,5 +235,8 @@ def add_attention(
 
 
 def add_mlp(x: Tensor, layers: tuple, drop: float, gelu: bool) -> Tensor:
-    """`x` plus an MLP with GELU or ReLU6; `layers` are the norm and the two linear layers."""
+    """`x` plus an MLP with GELU or ReLU6; `layers` are the norm and the two linear layers.
+
+    Where no gradient needs it, `x` is overwritten.
+    """
     return _branch(x, layers, _Activation(x, drop, layers[1].weight, gelu), drop)

@@ -1,6 +1,7 @@
 """Convolution layers that keep torch's parameters and results, and pick the fastest method."""
 
 from functools import cache
+from operator import mod
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin_mm.ops import dispatch
+from swin_mm.ops.matmul import linear, transposed
 from swin_mm.ops.norm import batch_norm
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -22,7 +24,10 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = 
         from swin_mm.ops import winograd  # loads numba
 
         return winograd.convolve(x, weight, bias, side, relu)
-    out = F.conv2d(x, weight, bias, padding=1)
+    if fits and dispatch.own_matmul(x, weight) and x.shape[1] % dispatch.LANES == 0:  # a small map
+        patches = F.unfold(x, 3, padding=1).mT.unflatten(1, x.shape[2:])  # (N, H, W, C · 3 · 3)
+        return linear(patches, weight.flatten(1), bias, relu).permute(0, 3, 1, 2)
+    out = dispatch.like_input(F.conv2d(x, weight, bias, padding=1), x)
     return out.relu_() if relu else out
 
 
@@ -33,15 +38,30 @@ def is_3x3(conv: nn.Conv2d) -> bool:
     return dense and geometry == ((3, 3), (1, 1), (1, 1), (1, 1))
 
 
+def _tiles_its_input(conv: nn.Conv2d, x: Tensor) -> bool:
+    """Whether `conv` is a linear layer on patches that cover `x` once, as a 1×1 one is."""
+    plain = (conv.stride, conv.padding, conv.dilation) == (conv.kernel_size, (0, 0), (1, 1))
+    if not (plain and dispatch.plain_cpu(x) and x.dim() == 4 and conv.groups == 1):
+        return False
+    return x.shape[1] == conv.in_channels and not any(
+        map(mod, x.shape[2:], conv.stride, strict=True)
+    )
+
+
 class Conv2d(nn.Conv2d):
-    """`nn.Conv2d`, by Winograd's method where that wins. Its output is then channels-last."""
+    """`nn.Conv2d`, by Winograd's method or our matmul where they win, and then channels-last."""
 
     def _conv_forward(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False
     ) -> Tensor:
         if is_3x3(self):
             return conv3x3(input, weight, bias, relu)
-        out = super()._conv_forward(input, weight, bias)
+        if _tiles_its_input(self, input) and dispatch.own_matmul(input, weight):
+            (rows, columns), x = self.stride, input.permute(0, 2, 3, 1)
+            # (N, H / rows, W / columns, rows · columns · C)
+            x = x.unflatten(2, (-1, columns)).unflatten(1, (-1, rows)).transpose(2, 3).flatten(3)
+            return linear(x, weight.permute(0, 2, 3, 1).flatten(1), bias, relu).permute(0, 3, 1, 2)
+        out = dispatch.like_input(super()._conv_forward(input, weight, bias), input)
         return out.relu_() if relu else out
 
 
@@ -66,6 +86,10 @@ class FusedBlock(nn.Module):
         layer = self.norm
         return isinstance(layer, BatchNorm) and not layer.training and layer.track_running_stats
 
+    @property
+    def _has_relu(self) -> bool:
+        return self.with_activation and type(self.activate) is nn.ReLU
+
     def _scale_and_shift(self) -> tuple[Tensor, Tensor]:
         """The frozen BatchNorm as an affine map of each channel."""
         layer = self.norm
@@ -82,16 +106,20 @@ class FusedBlock(nn.Module):
             bias = shift if bias is None else bias * scale + shift
         elif self.norm is not None:
             return self.finish(self.conv(x))
-        relu = self.with_activation and type(self.activate) is nn.ReLU
-        out = self.conv._conv_forward(x, weight, bias, relu)
-        return out if relu else self._activate(out)
+        out = self.conv._conv_forward(x, weight, bias, self._has_relu)
+        return out if self._has_relu else self._activate(out)
 
     def finish(self, x: Tensor) -> Tensor:
         """Normalise and activate the convolution's output, which may be overwritten."""
         layer = self.norm
-        if self._frozen and dispatch.plain_cpu(x) and not torch.is_grad_enabled():
-            scale, shift = self._scale_and_shift()
-            torch.addcmul(shift.view(-1, 1, 1), x, scale.view(-1, 1, 1), out=x)
+        in_place = not torch.is_grad_enabled() and (self._frozen or type(layer) is nn.GroupNorm)
+        if (in_place or isinstance(layer, BatchNorm)) and x.dim() == 4 and dispatch.fuses(x, layer):
+            from swin_mm.ops import fused_norm  # loads numba
+
+            normalise = fused_norm.normalise_in_place if in_place else fused_norm.normalise
+            x = normalise(layer, x.permute(0, 2, 3, 1), self._has_relu).permute(0, 3, 1, 2)
+            if self._has_relu:
+                return x
         elif isinstance(layer, BatchNorm) and layer.track_running_stats:
             x = batch_norm(layer, x)
         elif layer is not None:
@@ -101,7 +129,7 @@ class FusedBlock(nn.Module):
     def _activate(self, x: Tensor) -> Tensor:
         if not self.with_activation:
             return x
-        return x.relu_() if type(self.activate) is nn.ReLU else self.activate(x)
+        return x.relu_() if self._has_relu else self.activate(x)
 
     def __reduce__(self) -> tuple:
         return _new_block, (type(self).__bases__[1],), self.__getstate__()
@@ -115,6 +143,13 @@ def _fused_class(stock: type) -> type:
 def _new_block(stock: type) -> Any:
     """Lets pickle rebuild a block, whose class has no importable name."""
     return object.__new__(_fused_class(stock))
+
+
+def transpose_weights(module: nn.Module) -> None:
+    """Lay the 3×3 weights of a model that only predicts out in memory as our kernels read them."""
+    for layer in module.modules():
+        if type(layer) is Conv2d and is_3x3(layer) and dispatch.own_matmul(layer.weight):
+            layer.weight.data = transposed(layer.weight.data.flatten(1)).T.view_as(layer.weight)
 
 
 def accelerate[Module: nn.Module](module: Module) -> Module:

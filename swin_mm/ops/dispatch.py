@@ -3,6 +3,7 @@
 Costs are multiply-adds per pair of input and output channels, so they compare across methods.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,18 +26,47 @@ _CPU_CALLS, _GPU_CALLS = 1e7, 1e10  # multiply-adds that fit in the time of ten 
 
 
 def exporting() -> bool:
-    """Whether `torch.export` or `torch.compile` is recording, which must see torch's own operators."""
+    """Whether `torch.export` or `torch.compile` is recording. They must see torch's operators."""
     return torch.compiler.is_compiling()
 
 
 def plain_cpu(x: Tensor) -> bool:
     """Whether `x` is computed eagerly on a CPU in full precision."""
-    return (
-        not exporting()
-        and x.device.type == "cpu"
-        and x.dtype in (torch.float32, torch.float64)
-        and not torch.is_autocast_enabled("cpu")
-    )
+    return not exporting() and x.is_cpu and x.dtype in (torch.float32, torch.float64)
+
+
+@cache
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 itself. Emulating it takes ten times as long."""
+    features = torch.cpu.get_capabilities()
+    return _has_avx512() and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"  # obeys ATEN_CPU_CAPABILITY
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    return _has_avx512() and bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD has it
+
+
+def own_matmul(*matrices: Tensor) -> bool:
+    """Whether our matmul kernel takes these, in place of torch's."""
+    if exporting() or not _mkl_is_slow() or not uses_kernels(matrices[0]):
+        return False
+    return all(x.dtype == torch.float32 and x.is_cpu and x.numel() for x in matrices)
+
+
+def rounds(x: Tensor) -> bool:
+    """Whether autocast asks for bfloat16 operands in `x`'s matmuls, and they would be faster."""
+    asked = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return asked and x.dtype == torch.float32 and has_bfloat16()
+
+
+def like_input(out: Tensor, x: Tensor) -> Tensor:
+    """Undo autocast's type on a CPU, where our kernels keep all but matmul operands in float32."""
+    return out.to(x.dtype) if plain_cpu(x) else out
 
 
 def uses_kernels(x: Tensor, *channels: int) -> bool:
@@ -51,7 +81,7 @@ def uses_kernels(x: Tensor, *channels: int) -> bool:
 
 def is_stock(layer: Any) -> bool:
     """Whether a layer is just its parameters: no hook, adapter or subclass adds to it."""
-    kinds = nn.Linear, nn.Conv2d, nn.LayerNorm, _BatchNorm, nn.SyncBatchNorm
+    kinds = nn.Linear, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, _BatchNorm, nn.SyncBatchNorm
     hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
     return not hooked and any(type(layer).forward is kind.forward for kind in kinds)
 
@@ -70,15 +100,21 @@ def fuses(x: Tensor, *layers: Any) -> bool:
     return all(one.weight.dtype == x.dtype and len(one.weight) % TOKEN_LANES == 0 for one in layers)
 
 
+def rounds_tiles(x: Tensor, side: int) -> bool:
+    """`rounds` in Winograd's domain. A 4×4 tile is off by about 1%, and a 6×6 one by 3%."""
+    return side <= 4 and rounds(x)
+
+
 def _conv_costs(x: Tensor, size: tuple[int, ...], out_channels: int) -> dict[int, float]:
     """The cost of a 3×3 convolution of `x` at `size` by Winograd tile side; 0 is the direct one."""
     (batch, in_channels), (height, width) = x.shape[:2], size
-    costs = {0: 9.0 * batch * height * width}
+    costs = {0: (4.5 if rounds(x) else 9.0) * batch * height * width}
     if uses_kernels(x, in_channels, out_channels):
-        per_tile = 1.1 + _TRANSFORM_COST * (1 / in_channels + 1 / out_channels)
+        transforms = _TRANSFORM_COST * (1 / in_channels + 1 / out_channels)
         # Rounding grows 2.6× with each step, so only RoIs, which it fits exactly, get 7.
         for side in range(2, 8 if size in ((7, 7), (14, 14)) else 7):
             tiles = batch * -(-height // side) * -(-width // side)
+            per_tile = (0.6 if rounds_tiles(x, side) else 1.1) + transforms
             costs[side] = (side + 2) ** 2 * (tiles * per_tile + _WEIGHT_COST)
     return costs
 
@@ -101,7 +137,7 @@ def convolves_first(x: Tensor, size: tuple[int, ...], out_channels: int) -> bool
         resampling = _BAND_COST * (9 * rows * columns + across + down)
     else:
         resampling = 3 * (across * columns + down * rows)
-    cost = batch * (9 * rows * columns + resampling / in_channels)
+    cost = batch * ((4.5 if rounds(x) else 9) * rows * columns + resampling / in_channels)
     cost += (_CPU_CALLS if x.device.type == "cpu" else _GPU_CALLS) / (in_channels * out_channels)
     return cost < min(_conv_costs(x, tuple(size), out_channels).values())
 
@@ -123,10 +159,9 @@ def strip_rows(like: Tensor, width: int) -> int | None:
     return max(1, _STRIP * torch.get_num_threads() // width)
 
 
-def prunes_classes(logits: Tensor, size: tuple[int, int]) -> bool:
-    """Whether finding the classes that can win costs less than resizing them all to `size`."""
-    classes, rows, columns = logits.shape[-3:]
-    return plain_cpu(logits) and classes > 16 and size[0] * size[1] > 64 * rows * columns
+def strip_tiles(x: Tensor, side: int) -> int:
+    """Winograd tiles at a time. Fewer starve the matmuls, above all ours; more leave the cache."""
+    return 40_000 // (side + 2) ** 2 if own_matmul(x) else 320
 
 
 def seeks_zeros(rows: int, channels: int) -> bool:

@@ -1,4 +1,4 @@
-"""LayerNorm and BatchNorm of float32 (N, H, W, C) maps on a CPU, alone or before a convolution."""
+"""Norm layers of float32 (N, H, W, C) maps on a CPU, alone or before a convolution."""
 
 from typing import Any
 
@@ -28,10 +28,16 @@ def affine_of(channels: int, *centre_scale_shift: Tensor | ndarray | float) -> n
     return affine
 
 
+def _floor(relu: bool) -> float:
+    """The least value that passes. Under ReLU, zero itself passes no gradient."""
+    return float(np.finfo(np.float32).tiny) if relu else -np.inf
+
+
 class Norm:
     """One call of a norm layer on `x`, to be applied in strips. It updates running statistics."""
 
-    def __init__(self, layer: Any, x: Tensor) -> None:
+    def __init__(self, layer: Any, x: Tensor, relu: bool = False) -> None:
+        self.floor = _floor(relu)
         centre: Any
         channels, centre, self.eps = x.shape[-1], 0.0, -1.0
         self.inverse, self.by_batch = np.ones(channels, np.float32), False
@@ -50,7 +56,8 @@ class Norm:
         self.affine = affine_of(channels, centre, array(layer.weight) * self.inverse, layer.bias)
 
     def forward(self, x: ndarray, order: ndarray, out: Tensor) -> Tensor:
-        parallel_for(token_kernels.normalise, PARTS, x, order, rows_of(out), self.affine, self.eps)
+        arguments = x, order, out.numpy().reshape(-1, x.shape[1]), self.affine, self.eps, self.floor
+        parallel_for(token_kernels.normalise, PARTS, *arguments)
         return out
 
     def new_sums(self) -> ndarray:
@@ -59,7 +66,7 @@ class Norm:
     def backward(
         self, x: ndarray, order: ndarray, grad: ndarray, base: ndarray, out: ndarray, sums: ndarray
     ) -> None:
-        arguments = x, order, grad, self.affine, self.eps, base, out, sums
+        arguments = x, order, grad, self.affine, self.eps, self.floor, base, out, sums
         parallel_for(token_kernels.normalise_backward, PARTS, *arguments)
 
     def finish(self, x: ndarray, grad_x: ndarray, sums: ndarray) -> tuple[Tensor, Tensor]:
@@ -95,9 +102,34 @@ class _Normalise(torch.autograd.Function):
         return None, *ctx.norm.gradients(x, grad, x[:0], empty(x.shape, x))
 
 
-def normalise(layer: Any, x: Tensor) -> Tensor:
+def normalise(layer: Any, x: Tensor, relu: bool = False) -> Tensor:
     x = x.contiguous()
-    return _Normalise.apply(Norm(layer, x), x, layer.weight, layer.bias)
+    return _Normalise.apply(Norm(layer, x, relu), x, layer.weight, layer.bias)
+
+
+def normalise_in_place(layer: Any, x: Tensor, relu: bool) -> Tensor:
+    """GroupNorm or a frozen BatchNorm, then ReLU if asked, where no gradient is needed."""
+    x = x.contiguous()
+    tokens = x.numpy().reshape(len(x), -1, x.shape[-1])
+    affine = np.empty((3, len(x), x.shape[-1]), np.float32)
+    if hasattr(layer, "num_groups"):
+        affine[0], variance = _group_moments(tokens, layer.num_groups)
+    else:
+        affine[0], variance = array(layer.running_mean), array(layer.running_var)
+    affine[1], affine[2] = array(layer.weight) / np.sqrt(variance + layer.eps), array(layer.bias)
+    parallel_for(token_kernels.rescale, x.shape[:3].numel(), tokens, affine, _floor(relu))
+    return x
+
+
+def _group_moments(x: ndarray, groups: int) -> tuple[ndarray, ndarray]:
+    """The (N, C) mean and variance of each channel's group, for x (N, tokens, C)."""
+    (batch, tokens, channels), parts = x.shape, -(-x.shape[1] // 512)
+    sums = np.zeros((batch, parts, 2, channels), np.float32)
+    parallel_for(token_kernels.channel_sums, batch * parts, x, sums)
+    offset, squares = sums.sum(1, np.float64).swapaxes(0, 1).reshape(2, batch, groups, -1) / tokens
+    means = x[:, 0].reshape(offset.shape) + offset
+    moments = means.mean(2), (squares - offset**2).mean(2).clip(0) + means.var(2)
+    return moments[0].repeat(channels // groups, 1), moments[1].repeat(channels // groups, 1)
 
 
 def _depthwise(

@@ -2,7 +2,9 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from math import prod
 from typing import Any
@@ -13,7 +15,10 @@ from torch import Tensor
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _CACHE_LINE = 64
+_RECYCLED_BYTES, _SPARE_BYTES = 1 << 20, 512 << 20  # the least of one tensor; the most of all
+_VIEWS = 256  # of each scratch buffer, kept because making one takes as long as a small kernel
 _local = threading.local()
+_spare: dict[int, np.ndarray] = {}  # freed buffers, oldest first
 
 
 @cache
@@ -31,6 +36,11 @@ def shares_threads() -> bool:
     return _openmp_launcher() is not None
 
 
+def threads() -> int:
+    """How many threads `parallel_for` has here."""
+    return 1 if "share" in vars(_local) or not shares_threads() else torch.get_num_threads()
+
+
 def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> None:
     """Call `kernel(start, stop, *arguments)` over `range(count)`, on torch's own threads.
 
@@ -38,26 +48,26 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
     Sharing theirs also honours `torch.set_num_threads` and is as safe to fork as torch is.
     The kernel must release the GIL.
     """
-    threads = 1 if "share" in vars(_local) else min(torch.get_num_threads(), count)
-    launch = _openmp_launcher() if threads > 1 else None
-    if launch is None:
+    workers = min(threads(), count)
+    if workers < 2 or (launch := _openmp_launcher()) is None:
         kernel(0, count, *arguments)
         return
-    kernel(0, 0, *arguments)  # compiles it here, where an error or Ctrl-C reaches the caller
-    parts = iter(range(threads))
+    if not getattr(kernel, "overloads", True):
+        kernel(0, 0, *arguments)  # compiles it here, where Ctrl-C reaches the caller at once
+    parts = iter(range(workers))
     finished: list[int] = []
     errors: list[BaseException] = []
 
     def work(_: int) -> None:
         try:
             for part in parts:
-                kernel(count * part // threads, count * (part + 1) // threads, *arguments)
+                kernel(count * part // workers, count * (part + 1) // workers, *arguments)
                 finished.append(part)
         except BaseException as error:  # ctypes would print it and carry on
             errors.append(error)
 
-    launch(_Worker(work), None, threads, 0)
-    if errors or len(finished) < threads:
+    launch(_Worker(work), None, workers, 0)
+    if errors or len(finished) < workers:
         raise errors[0] if errors else RuntimeError("A thread was interrupted before it finished.")
 
 
@@ -100,18 +110,62 @@ def _bytes(shape: tuple[int, ...], like: Tensor) -> int:
     return prod(shape) * like.element_size() + _CACHE_LINE
 
 
+@contextmanager
+def recycling() -> Iterator[None]:
+    """Let `empty` reuse freed tensors' memory, also that of an earlier call, during the block.
+
+    The system would map and zero each page again, which can take a fifth of a prediction.
+    """
+    before, _local.recycles = getattr(_local, "recycles", False), True
+    try:
+        yield
+    finally:
+        _local.recycles = before
+
+
+def _spare_memory(size: int) -> np.ndarray:
+    """The smallest freed buffer that holds `size` bytes, unless it is over twice as large."""
+    fitting = [(len(memory), key) for key, memory in _spare.copy().items() if size <= len(memory)]
+    length, key = min(fitting, default=(0, 0))
+    memory = _spare.pop(key, None) if length <= 2 * size else None
+    return np.empty(size, np.uint8) if memory is None else memory
+
+
+def _keep(memory: np.ndarray) -> None:
+    """Called whenever a tensor dies, in any thread, so it takes no lock."""
+    _spare[id(memory)], total = memory, 0
+    for key, spare in reversed(_spare.copy().items()):
+        if (total := total + len(spare)) > _SPARE_BYTES:
+            _spare.pop(key, None)
+
+
+def release_spare_memory() -> None:
+    _spare.clear()
+
+
 def empty(shape: tuple[int, ...], like: Tensor, *, channels_last: bool = False) -> Tensor:
     """An uninitialised CPU tensor. numpy asks for huge pages, which are far cheaper to touch."""
-    memory = np.empty(_bytes(shape, like), np.uint8)
-    if not channels_last:
-        return torch.from_numpy(_aligned(memory, shape, like))
-    array = _aligned(memory, (shape[0], *shape[2:], shape[1]), like)
-    return torch.from_numpy(array.transpose(0, 3, 1, 2))
+    size = _bytes(shape, like)
+    recycles = size >= _RECYCLED_BYTES and getattr(_local, "recycles", False)
+    memory = _spare_memory(size) if recycles else np.empty(size, np.uint8)
+    if channels_last:
+        array = _aligned(memory, (shape[0], *shape[2:], shape[1]), like).transpose(0, 3, 1, 2)
+    else:
+        array = _aligned(memory, shape, like)
+    if recycles:
+        weakref.finalize(array, _keep, memory).atexit = False
+    return torch.from_numpy(array)
 
 
 def scratch(slot: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
     """Like `empty`, in memory that this thread's next call with the same `slot` reuses."""
-    slots, size = vars(_local).setdefault("slots", {}), _bytes(shape, like)
-    if len(slots.get(slot, ())) < size:
-        slots[slot] = np.empty(size, np.uint8)
-    return torch.from_numpy(_aligned(slots[slot], shape, like))
+    memory, views = vars(_local).setdefault("slots", {}).get(slot, ((), {}))
+    if (view := views.get(key := (shape, like.dtype))) is None:
+        if len(memory) < (size := _bytes(shape, like)):
+            memory, views = np.empty(size, np.uint8), {}
+        if len(views) > _VIEWS:
+            views.clear()
+        with torch.inference_mode(False):  # a later training step may get this one
+            view = views[key] = torch.from_numpy(_aligned(memory, shape, like))
+        _local.slots[slot] = memory, views
+    return view

@@ -1,6 +1,8 @@
 """Bilinear resizing and pooling of feature maps, as a small matrix applied along each axis."""
 
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin_mm.ops import dispatch
-from swin_mm.ops.host import empty, parallel_for, pixels
+from swin_mm.ops.host import empty, parallel_for, pixels, scratch
+from swin_mm.ops.matmul import matmul, transposed
+
+_STRIP_PIXELS = 2048  # fewer starve the matmuls; more leave the cache
 
 
 @lru_cache(maxsize=32)
@@ -33,13 +38,13 @@ def _tap_matrix(*resize: Any) -> Tensor:
 
 
 def _banded_product(matrix: Tensor, x: np.ndarray, out: np.ndarray, base: np.ndarray) -> None:
-    from swin_mm.ops.vector_kernels import banded_product  # loads numba
+    from swin_mm.ops.vector_kernels import CHUNK, banded_product  # loads numba
 
     weights = matrix.contiguous().numpy()
     used = weights != 0
     bands = np.stack([used.argmax(1), used.shape[1] - used[:, ::-1].argmax(1)], axis=1)
     bands[~used.any(1)] = 0
-    parallel_for(banded_product, len(out) * len(weights), x, out, weights, bands, base)
+    parallel_for(banded_product, len(out) * -(-out.shape[2] // CHUNK), x, out, weights, bands, base)
 
 
 class _Resample(torch.autograd.Function):
@@ -65,18 +70,6 @@ class _Resample(torch.autograd.Function):
         return _Resample.apply(grad, rows.T, columns.T, None), None, None, grad_base
 
 
-def _resample(x: Tensor, rows: Tensor, columns: Tensor, base: Tensor | None = None) -> Tensor:
-    if dispatch.uses_kernels(x, x.shape[1]):
-        return _Resample.apply(x, rows, columns, base)
-    # With the matrix expanded, bmm reads the map where it lies; matmul would transpose it.
-    batch, channels = x.shape[0], x.shape[1]
-    lines = x.permute(0, 2, 3, 1).flatten(0, 1)  # (N * h, w, C)
-    wide = torch.bmm(columns.expand(lines.shape[0], -1, -1), lines)
-    out = torch.bmm(rows.expand(batch, -1, -1), wide.reshape(batch, rows.shape[1], -1))
-    out = out.reshape(batch, rows.shape[0], columns.shape[0], channels).permute(0, 3, 1, 2)
-    return out if base is None else base + out
-
-
 def upsample(x: Tensor, size: Any, align_corners: bool, base: Tensor | None = None) -> Tensor:
     """Resize `x` bilinearly to `size` and add `base`."""
     if not dispatch.uses_kernels(x, x.shape[1]):
@@ -86,24 +79,83 @@ def upsample(x: Tensor, size: Any, align_corners: bool, base: Tensor | None = No
         resize_matrix(source, target, align_corners, x.dtype, x.device)
         for source, target in zip(x.shape[2:], size, strict=True)
     )
-    return _resample(x, rows, columns, base)
+    return _Resample.apply(x, rows, columns, base)
+
+
+def _tap_strips(lines: Tensor, channels: int) -> Iterator[tuple[slice, int, Tensor]]:
+    """For runs of `lines` (N · h, w, ·) and each row of taps, a buffer of (pixels, dx · C)."""
+    strips = min(len(lines), max(1, lines.shape[:2].numel() // _STRIP_PIXELS))
+    for i, dy in product(range(strips), range(3)):
+        strip = slice(len(lines) * i // strips, len(lines) * (i + 1) // strips)
+        yield strip, dy, scratch(0, (lines[strip].shape[:2].numel(), 3 * channels), lines)
+
+
+class _AddUpsampledConv(torch.autograd.Function):
+    """The taps' products are resampled across while they are in the cache."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, base: Tensor, x: Tensor, weight: Tensor, rows: Tensor, columns: Tensor
+    ) -> Tensor:
+        (batch, channels, height, width), ctx.rounds = base.shape, dispatch.rounds(x)
+        lines = torch.from_numpy(pixels(x)).flatten(0, 1)
+        weights = transposed(weight.flatten(1)).view(-1, 3, 3 * channels)  # (in, dy, dx · C)
+        wide = empty((len(lines), 3, width, channels), x).numpy()
+        for strip, dy, taps in _tap_strips(lines, channels):
+            matmul(lines[strip].flatten(0, 1), weights[:, dy], taps, ctx.rounds)
+            across = taps.numpy().reshape(-1, columns.shape[1], channels)
+            _banded_product(columns, across, wide[strip, dy], across[:0])
+        out = pixels(base).reshape(batch, height, -1)
+        _banded_product(rows, wide.reshape(batch, rows.shape[1], -1), out, out)
+        ctx.mark_dirty(base)
+        ctx.save_for_backward(x, weight, rows, columns)
+        return base
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, rows, columns), (batch, channels, height, width) = ctx.saved_tensors, grad.shape
+        lines = torch.from_numpy(pixels(x)).flatten(0, 1)
+        weights = transposed(weight.flatten(1)).view(-1, 3, 3 * channels)
+        wide = empty((len(lines), 3, width, channels), x).numpy()
+        grad_x, grad_weights = empty(x.shape, x, channels_last=True), empty(weights.shape, x)
+        down = pixels(grad).reshape(batch, height, -1)
+        _banded_product(rows.T, down, wide.reshape(batch, rows.shape[1], -1), down[:0])
+        for strip, dy, taps in _tap_strips(lines, channels):
+            across = taps.numpy().reshape(-1, columns.shape[1], channels)
+            _banded_product(columns.T, wide[strip, dy], across, across[:0])
+            inputs, grad_inputs = (
+                part[strip].flatten(0, 1)
+                for part in (lines, grad_x.permute(0, 2, 3, 1).flatten(0, 1))
+            )
+            matmul(taps, weights[:, dy].T, grad_inputs, ctx.rounds, add=dy > 0)
+            matmul(inputs.T, taps, grad_weights[:, dy], ctx.rounds, add=strip.start > 0)
+        grad_weight = transposed(grad_weights.view(-1, channels)).view(weight.shape)
+        return grad, grad_x, grad_weight, None, None
 
 
 def add_upsampled_conv(base: Tensor, x: Tensor, weight: Tensor, align_corners: bool) -> Tensor:
     """`base + conv2d(upsample(x), weight, padding=1)`, mixing channels at the size of `x`.
 
     Resizing treats all channels alike, so it commutes with each of the nine taps' products.
+    `base` may be overwritten.
     """
     (batch, channels, height, width), out_channels = x.shape, len(weight)
-    taps = F.linear(x.permute(0, 2, 3, 1), weight.permute(2, 3, 0, 1).reshape(-1, channels))
-    # (N, h, w, dy, dx, C) -> (N, h * dy, w * dx, C)
-    taps = taps.view(batch, height, width, 3, 3, out_channels).transpose(2, 3)
-    taps = taps.reshape(batch, 3 * height, 3 * width, out_channels)
     rows, columns = (
-        _tap_matrix(source, target, align_corners, taps.dtype, x.device)
+        _tap_matrix(source, target, align_corners, base.dtype, x.device)
         for source, target in zip(x.shape[2:], base.shape[2:], strict=True)
     )
-    return _resample(taps.permute(0, 3, 1, 2), rows, columns, base)
+    if dispatch.uses_kernels(x, out_channels):
+        base = base.contiguous(memory_format=torch.channels_last)
+        return _AddUpsampledConv.apply(base, x, weight, rows, columns)
+    taps = F.linear(x.permute(0, 2, 3, 1), weight.permute(2, 3, 0, 1).reshape(-1, channels))
+    # (N, h, w, dy, dx, C) -> (N * h * dy, w * dx, C)
+    taps = taps.view(batch, height, width, 3, 3, out_channels).transpose(2, 3)
+    lines = taps.reshape(-1, 3 * width, out_channels)
+    # With the matrix expanded, bmm reads the map where it lies; matmul would transpose it.
+    wide = torch.bmm(columns.expand(len(lines), -1, -1), lines)
+    out = torch.bmm(rows.expand(batch, -1, -1), wide.reshape(batch, 3 * height, -1))
+    return base + out.view(batch, len(rows), len(columns), out_channels).permute(0, 3, 1, 2)
 
 
 def _pool_matrix(x: Tensor, axis: int, bins: int) -> Tensor:

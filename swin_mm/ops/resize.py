@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin_mm.errors import UserError
-from swin_mm.ops import dispatch
+from swin_mm.ops import dispatch, host
 from swin_mm.ops.precision import widened
 from swin_mm.ops.resample import resize_matrix
+
+_PARTS = 32  # strips of an image that the threads share
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,55 @@ class _Axis:
         first = resize_matrix(source, self.padded, self.align_corners, dtype, cpu)
         return self.apply(first.T[None, :, None])[0, :, 0].T
 
+    def taps(self, source: int) -> tuple[np.ndarray, np.ndarray]:
+        """The same steps as the cells that each pixel mixes and their weights, (size, 2 or 4)."""
+        cells, weights = self._neighbours(source, self.padded)
+        kept = np.arange(self.before, self.padded - self.after)[:: -1 if self.flip else 1]
+        if len(kept) == self.size:
+            return cells[kept], weights[kept]
+        pixels, shares = self._neighbours(len(kept), self.size)
+        both = cells[kept[pixels]], weights[kept[pixels]] * shares[..., None]
+        return both[0].reshape(self.size, 4), both[1].reshape(self.size, 4)
+
+    def _neighbours(self, source: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Resizing a ramp gives the place that each pixel samples."""
+        ramp = torch.arange(source, dtype=torch.float64).view(1, 1, 1, -1)
+        share, first = np.modf(self._resize(ramp, length).numpy().reshape(-1, 1))
+        cells = np.minimum(first.astype(np.int64) + np.arange(2), source - 1)
+        return cells, np.hstack([1 - share, share]).astype(np.float32)
+
+
+def _uses_kernel(logits: Tensor) -> bool:
+    return dispatch.uses_kernels(logits) and logits.dtype == torch.float32
+
+
+def _reduce(
+    logits: Tensor, rows: _Axis, columns: _Axis, predicted: Tensor, *truth: Tensor
+) -> tuple[float, Tensor]:
+    """Fill `predicted` (H, W) with the argmax of one image's resized logits, on a CPU.
+
+    Given labels and pixel weights, also returns the weighted cross-entropy and its gradient.
+    """
+    from swin_mm.ops.pixel_kernels import LANES, NO_CLASS, reduce_pixels  # loads numba
+
+    classes, height, width = logits.shape
+    cells = F.pad(logits.detach().permute(1, 2, 0), (0, -classes % LANES), value=NO_CLASS)
+    down, step = rows.taps(height), -(-rows.size // _PARTS)
+    spans = [(down[0][y, 0], down[0][y : y + step].max() + 1) for y in range(0, rows.size, step)]
+    longest = max(stop - start for start, stop in spans) if truth else 0
+    losses, grads = np.zeros(len(spans)), cells.new_zeros(len(spans), longest, *cells.shape[1:])
+    labels, weights = truth or (predicted[:0], logits.new_empty(0, 0))
+    host.parallel_for(
+        reduce_pixels,
+        *(len(spans), step, cells.contiguous().numpy(), down, columns.taps(width)),
+        *(part.contiguous().numpy() for part in (predicted, labels, weights)),
+        *(losses, grads.flatten(2).numpy()),
+    )
+    gradient = cells.new_zeros(cells.shape if truth else (0, 0, 0))
+    for (start, stop), grad in zip(spans, grads, strict=True) if truth else ():
+        gradient[start:stop] += grad[: stop - start]
+    return losses.sum(), gradient[..., :classes].permute(2, 0, 1)
+
 
 def _strips(logits: Tensor, rows: _Axis, columns: _Axis) -> Iterator[tuple[slice, slice, Tensor]]:
     """For each strip: its output rows, the rows of `logits` they need, and the weights between."""
@@ -65,24 +117,6 @@ def _resize_strip(source: Tensor, weights: Tensor, columns: _Axis) -> Tensor:
     wide = columns.apply(source.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2))
     lines = wide.permute(0, 2, 3, 1).reshape(source.shape[1], -1)
     return (weights @ lines).view(len(weights), columns.size, -1)
-
-
-def _argmax(scores: Tensor) -> Tensor:
-    """Over the last axis. On a CPU numpy's is vectorised, and torch's is not."""
-    scores = scores.detach()
-    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
-
-
-def _contenders(logits: Tensor) -> Tensor:
-    """The classes of (C, h, w) that can win anywhere once the logits are enlarged.
-
-    After two resizes, a pixel is a weighted mean of at most 3×3 cells. A class whose highest
-    logit there is below another's lowest cannot win it.
-    """
-    cells = logits.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)  # channels-last
-    highest, lowest = F.max_pool2d(cells, 3, 1, 1), -F.max_pool2d(-cells, 3, 1, 1)
-    beaten = highest < lowest.amax(1, keepdim=True)
-    return (~beaten.all((0, 2, 3))).nonzero()[:, 0]
 
 
 def _axes(
@@ -123,17 +157,13 @@ def resize_argmax(logits: Tensor, size: tuple[int, int], **steps: Any) -> Tensor
     rows, columns = _axes(size, **steps)
     images = widened(logits).reshape(-1, *logits.shape[-3:])
     labels = logits.new_empty((len(images), *size), dtype=torch.long)
-    enlarged = rows.padded >= images.shape[2] and columns.padded >= images.shape[3]
-    prunes = enlarged and dispatch.prunes_classes(images, size)
     with torch.autocast(logits.device.type, enabled=False):
-        for strip, source, weights in _strips(images, rows, columns):
-            for image, out in zip(images, labels, strict=True):
-                part = image[:, source]
-                if prunes:
-                    classes = _contenders(part)
-                    out[strip] = classes[_argmax(_resize_strip(part[classes], weights, columns))]
-                else:
-                    out[strip] = _argmax(_resize_strip(part, weights, columns))
+        for image, out in zip(images, labels, strict=True):
+            if _uses_kernel(image):
+                _reduce(image, rows, columns, out)
+                continue
+            for strip, source, weights in _strips(image, rows, columns):
+                out[strip] = _resize_strip(image[:, source], weights, columns).argmax(-1)
     return labels.view(*logits.shape[:-3], *size)
 
 
@@ -145,14 +175,22 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, logits: Tensor, labels: Tensor, pixel_weights: Tensor, align_corners: bool
     ) -> tuple[Tensor, Tensor]:
         rows, columns = _axes((labels.shape[1], labels.shape[2]), align_corners=align_corners)
-        gradient, predicted = torch.zeros_like(logits), torch.empty_like(labels)
+        gradient, predicted = torch.zeros_like(logits), labels.new_empty(labels.shape)
+        ctx.save_for_backward(gradient)
+        # The kernel checks no index, so a label that is no class goes to torch, which says so.
+        if _uses_kernel(logits) and 0 <= labels.min() <= labels.max() < logits.shape[1]:
+            total = 0.0
+            for n, truth in enumerate(zip(labels, pixel_weights, strict=True)):
+                loss, gradient[n] = _reduce(logits[n], rows, columns, predicted[n], *truth)
+                total += loss
+            return logits.new_tensor(total), predicted
         losses = []
         for strip, source, weights in _strips(logits, rows, columns):
             for n in range(len(logits)):
                 part = logits[n, :, source].detach().requires_grad_(ctx.needs_input_grad[0])
                 with torch.enable_grad():
                     scores = _resize_strip(part, weights, columns)
-                predicted[n, strip] = _argmax(scores)
+                predicted[n, strip] = scores.argmax(-1)
                 target, weight = labels[n, strip, :, None], pixel_weights[n, strip, :, None]
                 log_chances = scores.log_softmax(-1)
                 losses.append(-(log_chances.gather(-1, target) * weight).sum())
@@ -160,7 +198,6 @@ class _CrossEntropy(torch.autograd.Function):
                     slope = log_chances.exp_().mul_(weight)
                     slope.scatter_(-1, target, slope.gather(-1, target) - weight)
                     gradient[n, :, source] += torch.autograd.grad(scores, part, slope)[0]
-        ctx.save_for_backward(gradient)
         return torch.stack(losses).sum(), predicted
 
     @staticmethod

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from swin_mm.ops.dispatch import rounds
+from swin_mm.ops.matmul import matmul
+
 _ROWS = 16  # of the output, whose patches stay in the cache
 
 
@@ -17,7 +20,9 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.conv2d(x, weight, bias, stride=2, padding=1)
+        ctx.rounds = rounds(x)
+        with torch.autocast("cpu", enabled=False):
+            return F.conv2d(x, weight, bias, stride=2, padding=1)
 
     @staticmethod
     @once_differentiable
@@ -34,7 +39,8 @@ class _Convolution(torch.autograd.Function):
         patches = padded.unfold(1, 3, 2).unfold(2, 3, 2).permute(0, 1, 2, 4, 5, 3)
         total = weight.new_zeros(len(weight), weight[0].numel())
         for g, inputs in zip(grad.split(_ROWS, 1), patches.split(_ROWS, 1), strict=True):
-            total.addmm_(g.flatten(0, 2).T, inputs.reshape(-1, total.shape[1]))
+            rows = inputs.reshape(-1, total.shape[1])
+            matmul(g.flatten(0, 2).T, rows, total, ctx.rounds, add=True)
         grad_weight = total.view(len(weight), 3, 3, -1).permute(0, 3, 1, 2)
         return grad_x, grad_weight, grad.flatten(0, 2).sum(0)
 

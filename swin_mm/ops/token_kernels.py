@@ -34,15 +34,26 @@ def _moments(x: ndarray, token: int, eps: float) -> tuple:
 
 @kernel
 def normalise(
-    start: int, stop: int, x: ndarray, order: ndarray, out: ndarray, affine: ndarray, eps: float
+    start: int,
+    stop: int,
+    x: ndarray,
+    order: ndarray,
+    out: ndarray,
+    affine: ndarray,
+    eps: float,
+    floor: float,
 ) -> None:
-    """out = affine(x[order]), after standardising each token unless `eps` is negative."""
+    """out = affine(x[order]), after standardising each token unless `eps` is negative.
+
+    Results below `floor` become zero.
+    """
     for i in range(len(order) * start // PARTS, len(order) * stop // PARTS):
         token = order[i]
         mean, inverse = _moments(x, token, eps)
         for c in range(0, x.shape[1], LANES):
             centred = (load(x, (token, c)) - mean) * inverse - load(affine, (0, c))
-            store(out, (i, c), centred * load(affine, (1, c)) + load(affine, (2, c)))
+            value = centred * load(affine, (1, c)) + load(affine, (2, c))
+            store(out, (i, c), if_less(value, floor, 0, value))
 
 
 @kernel
@@ -54,6 +65,7 @@ def normalise_backward(
     grad: ndarray,
     affine: ndarray,
     eps: float,
+    floor: float,
     base: ndarray,
     out: ndarray,
     sums: ndarray,
@@ -70,16 +82,19 @@ def normalise_backward(
             mean, inverse = _moments(x, token, eps)
             for c in range(0, channels, LANES):
                 centred = (load(x, (token, c)) - mean) * inverse - load(affine, (0, c))
-                g = load(grad, (i, c))
+                value = centred * load(affine, (1, c)) + load(affine, (2, c))
+                g = if_less(value, floor, 0, load(grad, (i, c)))
                 store(sums, (part, 0, c), load(sums, (part, 0, c)) + g * centred)
                 store(sums, (part, 1, c), load(sums, (part, 1, c)) + g)
                 g *= load(affine, (1, c))
+                store(out, (token, c), g)
                 total += g
                 along += g * centred
             offset, slope = lane_sum(total) * share, lane_sum(along) * share * inverse
             for c in range(0, channels, LANES):
-                g = load(grad, (i, c)) * load(affine, (1, c))
-                g = (g - offset - (load(x, (token, c)) - mean) * slope) * inverse
+                g = (
+                    load(out, (token, c)) - offset - (load(x, (token, c)) - mean) * slope
+                ) * inverse
                 store(out, (token, c), g + load(base, (token, c)) if len(base) else g)
 
 
@@ -141,3 +156,27 @@ def activate_backward(
                 store(out, (i, c), value)
                 store(grad, (i, c), g)
                 store(sums, (part, c), load(sums, (part, c)) + g)
+
+
+@kernel
+def channel_sums(start: int, stop: int, x: ndarray, sums: ndarray) -> None:
+    """`sums` (N, parts, 2, C) gains the sums and squares of x (N, tokens, C) less token 0."""
+    tokens, parts = x.shape[1], sums.shape[1]
+    for item in range(start, stop):
+        n, part = divmod(item, parts)
+        for i in range(tokens * part // parts, tokens * (part + 1) // parts):
+            for c in range(0, x.shape[2], LANES):
+                value = load(x, (n, i, c)) - load(x, (n, 0, c))
+                store(sums, (n, part, 0, c), load(sums, (n, part, 0, c)) + value)
+                store(sums, (n, part, 1, c), load(sums, (n, part, 1, c)) + value * value)
+
+
+@kernel
+def rescale(start: int, stop: int, x: ndarray, affine: ndarray, floor: float) -> None:
+    """Apply each image's `affine` (3, N, C) to x (N, tokens, C), for items of one token."""
+    for item in range(start, stop):
+        n, i = divmod(item, x.shape[1])
+        for c in range(0, x.shape[2], LANES):
+            scaled = (load(x, (n, i, c)) - load(affine, (0, n, c))) * load(affine, (1, n, c))
+            value = scaled + load(affine, (2, n, c))
+            store(x, (n, i, c), if_less(value, floor, 0, value))

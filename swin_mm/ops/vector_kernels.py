@@ -10,6 +10,7 @@ from numpy import ndarray
 from swin_mm.ops.dispatch import LANES
 from swin_mm.ops.simd import if_less, inline, kernel, store, vectors_of
 
+CHUNK = 2048  # channels whose band of rows stays in a core's cache
 load, zeros = vectors_of(LANES)
 
 
@@ -98,12 +99,14 @@ def banded_product(
     """out (B, O, C) = matrix (O, I) · x (B, I, C) + base, unless that is empty.
 
     Row o of the matrix is zero outside columns bands[o, 0] to bands[o, 1].
+    An item is one of B and a CHUNK of C.
     """
     _, rows, channels = out.shape
     for item in range(start, stop):
-        n, row = item // rows, item % rows
-        for c in range(0, channels, LANES):
-            total = load(base, (n, row, c)) if len(base) else zeros(x)
-            for i in range(bands[row, 0], bands[row, 1]):
-                total += matrix[row, i] * load(x, (n, i, c))
-            store(out, (n, row, c), total)
+        n, chunk = divmod(item, -(-channels // CHUNK))
+        for row in range(rows):
+            for c in range(chunk * CHUNK, min(chunk * CHUNK + CHUNK, channels), LANES):
+                total = load(base, (n, row, c)) if len(base) else zeros(x)
+                for i in range(bands[row, 0], bands[row, 1]):
+                    total += matrix[row, i] * load(x, (n, i, c))
+                store(out, (n, row, c), total)

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from swin_mm.ops import simd
 from swin_mm.ops.dispatch import TOKEN_LANES as LANES
 from swin_mm.ops.simd import decay, if_less, inline, item, kernel, prefetch, store, vectors_of
 
 TILE = 20  # the side of a convolution's tile: with its border, it stays in the second-level cache
-_HALF = LANES // 2
-load, zeros = vectors_of(_HALF)
+_WIDTH = 2 * simd.REGISTER  # of the inner loops' vectors
+load, zeros = vectors_of(_WIDTH)
 load_head, head_zeros = vectors_of(LANES)
 
 
@@ -32,11 +33,12 @@ def _product(a: ndarray, b: ndarray, out: ndarray, inner: int, ahead: tuple) -> 
     the range of columns at which a head starts.
     """
     x, rows, columns = ahead
-    for c in range(0, b.shape[1], _HALF):
+    for c in range(0, b.shape[1], _WIDTH):
         for i in range(0, len(rows), 5):
             for slot in range(i, min(i + 5, len(rows)) if c < LANES else i):
                 for column in columns:
-                    prefetch(x, (item(rows, (slot,)), column + c))
+                    for line in range(0, _WIDTH, 16):
+                        prefetch(x, (item(rows, (slot,)), column + c + line))
             s0 = s1 = s2 = s3 = s4 = zeros(b)
             for k in range(inner):
                 row = load(b, (k, c))
@@ -71,16 +73,16 @@ def _write(x: ndarray, rows: ndarray, column: int, scale: float, values: ndarray
 @inline
 def _pair_up(keys: ndarray, queries: ndarray, turned: ndarray, out: ndarray, ahead: tuple) -> None:
     """out[key, query] = keys[key] · queries[query]."""
-    for slot in range(len(ahead[1])):
-        for c in range(LANES):
-            turned[c, slot] = queries[slot, c]
+    for slot in range(0, len(ahead[1]), 16):
+        for c in range(0, LANES, 16):
+            simd.transpose(queries, (slot, c), LANES, turned, (c, slot), turned.shape[1])
     _product(keys, turned, out, LANES, ahead)
 
 
 @inline
 def _softmax(scores: ndarray, bias: ndarray, groups: ndarray, penalty: float) -> None:
     """Turn scores (keys, queries) into weights: queries lie along the lanes, and never mix."""
-    for c in range(0, scores.shape[1], _HALF):
+    for c in range(0, scores.shape[1], _WIDTH):
         own, top, total = load(groups, (c,)), zeros(scores) - np.inf, zeros(scores)
         for key in range(len(bias)):
             apart = own - groups[key]
@@ -100,7 +102,7 @@ def _softmax(scores: ndarray, bias: ndarray, groups: ndarray, penalty: float) ->
 @inline
 def _softmax_backward(weights: ndarray, grad: ndarray, sums: ndarray) -> None:
     """Turn the weights' gradient into the scores', and add it to `sums`."""
-    for c in range(0, grad.shape[1], _HALF):
+    for c in range(0, grad.shape[1], _WIDTH):
         mean = zeros(grad)
         for key in range(len(sums)):
             mean += load(weights, (key, c)) * load(grad, (key, c))
@@ -136,7 +138,7 @@ def attend(
     to their sums, which have a first axis of parts.
     """
     (heads, slots, width), channels = bias.shape, out.shape[1]
-    work = np.zeros((5, slots + 4, LANES), np.float32)
+    work = np.zeros((5, width + 4, LANES), np.float32)
     q, k, v, g, result = work[0], work[1], work[2], work[3], work[4]
     square = np.zeros((3, width + 4, width), np.float32)
     turned, weights, grad = square[0], square[1], square[2]
@@ -180,7 +182,7 @@ def _correlate(
     """out[i] = the sum over j of factors[j] * tile[places[i] + offsets[j]], for i < count."""
     for i in range(0, count, 5):
         p0, p1, p2, p3, p4 = places[i], places[i + 1], places[i + 2], places[i + 3], places[i + 4]
-        for c in range(0, LANES, _HALF):
+        for c in range(0, LANES, _WIDTH):
             s0 = s1 = s2 = s3 = s4 = zeros(tile)
             for j in range(len(offsets)):
                 factor, offset = load(factors, (j, c)), item(offsets, (j,)) + c

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from swin_mm.ops import dispatch
 from swin_mm.ops import vector_kernels as kernels
 from swin_mm.ops.host import empty, parallel_for, pixels, scratch
+from swin_mm.ops.matmul import matmul, transposed
 
 # By tile side, the positive interpolation points that minimise rounding. Their negatives and
 # infinity are used too, and zero for even sides. The textbook's 1 and 2 round 4× worse at side 4.
@@ -27,7 +29,6 @@ _POINTS = {
     6: (0.536, 1.0, 1.866),
     7: (0.248, 0.708, 1.106, 2.052),
 }
-_STRIP_TILES = 320  # fewer starve the matrix products; more leave the cache
 
 
 class _Transforms(NamedTuple):
@@ -79,7 +80,7 @@ def _strips(x: Tensor, side: int, *channels: int) -> Iterator[tuple[int, list[Te
     batch, _, height, width = x.shape
     total = batch * -(-height // side) * -(-width // side)
     # An odd length keeps a tile's points from landing in the same cache sets.
-    length = -(-total // max(1, round(total / _STRIP_TILES))) | 1
+    length = -(-total // max(1, round(total / dispatch.strip_tiles(x, side)))) | 1
     for first in range(0, total, length):
         shape = (side + 2) ** 2, min(length, total - first)
         yield first, [scratch(slot, (*shape, count), x) for slot, count in enumerate(channels)]
@@ -91,15 +92,16 @@ class _Convolution(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, side: int, relu: bool
     ) -> Tensor:
         out_channels, in_channels = weight.shape[:2]
+        ctx.side, ctx.rounds = side, dispatch.rounds_tiles(x, side)
         transforms, image = _transforms(side, x.dtype), pixels(x)
         weights = scratch("weights", ((side + 2) ** 2, in_channels, out_channels), x)
-        _read(pixels(weight.transpose(0, 1)), weights, transforms.weight, 3)
+        taps = transposed(weight.flatten(1)).view(in_channels, 3, 3, out_channels)
+        _read(taps.numpy(), weights, transforms.weight, 3)
         out = empty((len(x), out_channels, *x.shape[2:]), x, channels_last=True)
         for first, (points, products) in _strips(x, side, in_channels, out_channels):
             _read(image, points, transforms.input, side, first)
-            torch.bmm(points, weights, out=products)
+            matmul(points, weights, products, ctx.rounds)
             _write(out, products, transforms.output, first, bias, relu)
-        ctx.side = side
         ctx.save_for_backward(x, weight, out if relu else None)
         return out
 
@@ -118,7 +120,8 @@ class _Convolution(torch.autograd.Function):
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             weights = scratch("weights", shape, x)
-            _read(pixels(weight), weights, transforms.flipped_weight, 3)
+            taps = transposed(weight.flatten(2)).unflatten(1, (3, 3))  # (out, 3, 3, in)
+            _read(taps.numpy(), weights, transforms.flipped_weight, 3)
             grad_x = empty(x.shape, x, channels_last=True)
         if ctx.needs_input_grad[1]:
             image, grad_weights = pixels(x), empty(shape, x)
@@ -126,12 +129,14 @@ class _Convolution(torch.autograd.Function):
         for first, (points, inputs) in _strips(x, side, *weight.shape[:2]):
             _read(gradient, points, transforms.input, side, first)
             if grad_x is not None:
-                _write(grad_x, torch.bmm(points, weights, out=inputs), transforms.output, first)
+                matmul(points, weights, inputs, ctx.rounds)
+                _write(grad_x, inputs, transforms.output, first)
             if grad_weight is not None:
                 _read(image, inputs, transforms.output, side, first)
-                grad_weights.baddbmm_(points.mT, inputs, beta=1 if first else 0)
+                matmul(points.mT, inputs, grad_weights, ctx.rounds, add=first > 0)
         if grad_weight is not None:
             _write(grad_weight, grad_weights, transforms.flipped_weight)
+            grad_weight = transposed(grad_weight.flatten(2).mT).view(weight.shape)
         if ctx.needs_input_grad[2]:
             grad_bias = torch.from_numpy(gradient).flatten(0, 2).sum(0)
         return grad_x, grad_weight, grad_bias, None, None

@@ -18,6 +18,7 @@ from mmengine.runner import BaseLoop
 from mmengine.structures import PixelData
 
 from swin_mm.errors import UserError
+from swin_mm.ops.host import release_spare_memory
 from swin_mm.training.batches import seed_all
 from swin_mm.training.console import progress_bar
 from swin_mm.training.distributed import largest, share_statistics
@@ -63,6 +64,7 @@ class EvaluationLoop(BaseLoop):
                     raise Interrupted(number)
                 self.run_iter(index, batch)
                 bar.update()
+        release_spare_memory()  # training has no use for it
         for metric in self.evaluator.metrics:
             if metric.collect_device == "cpu" and metric.collect_dir is None:
                 metric.collect_dir = str(Path(runner.log_dir, "results"))  # all nodes share it

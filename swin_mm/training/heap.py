@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
@@ -27,15 +26,12 @@ def release_freed_memory() -> None:
 
 
 @contextmanager
-def keeping_freed_memory(device: torch.device, trained: nn.Module | None = None) -> Iterator[None]:
-    """Keep freed memory during the block, if it computes on a CPU and malloc is not tuned.
-
-    Not if a segmentor is `trained`: its large maps leave gaps that add about 5% to its peak.
-    """
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Keep freed memory during the block, if it computes on a CPU and malloc is not tuned."""
     tuned = "glibc.malloc" in os.getenv("GLIBC_TUNABLES", "") or any(
         name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
     )
-    if device.type != "cpu" or not _GLIBC or tuned or hasattr(trained, "decode_head"):
+    if device.type != "cpu" or not _GLIBC or tuned:
         yield
         return
     for setting in _KEEPING.items():

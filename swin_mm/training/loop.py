@@ -65,7 +65,7 @@ class TrainLoop(BaseLoop):
         runner = self.runner
         runner.call_hook("before_train")
         bar = progress_bar("train", total=self.max_iters, initial=self.iter, unit="step")
-        memory = keeping_freed_memory(runner.device, runner.network)
+        memory = keeping_freed_memory(runner.device)
         try:
             with bar, memory, runner.stop_request.listening():
                 if self.owes_validation and runner.val_loop is not None:

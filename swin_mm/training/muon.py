@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swin_mm.ops.matmul import product
 from swin_mm.registry import OPTIMIZERS
 
 _QUINTIC = 3.4445, -4.7750, 2.0315  # five rounds take any singular value from 0.002 to about 1
@@ -17,16 +18,19 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
     The Newton-Schulz rounds run on the small Gram matrix, so the wide one is multiplied twice.
     """
-    gram, (a, b, c) = matrix @ matrix.mT, _QUINTIC
+    gram, (a, b, c) = product(matrix, matrix.mT), _QUINTIC
     if gram.is_cuda:  # the rounds would magnify TF32's errors, if it is switched on
         gram = gram.double()
     identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
     squares = (gram * identity).sum((-2, -1), keepdim=True).clamp(min=1e-30)
     total, gram = identity * squares.rsqrt(), gram / squares
     for left in reversed(range(5)):
-        factor = a * identity + b * gram + c * (gram @ gram)
-        total, gram = factor @ total, factor @ gram @ factor if left else gram
-    return total.to(matrix.dtype) @ matrix
+        factor = a * identity + b * gram + c * product(gram, gram)
+        total, gram = (
+            product(factor, total),
+            product(product(factor, gram), factor) if left else gram,
+        )
+    return product(total.to(matrix.dtype), matrix)
 
 
 @OPTIMIZERS.register_module()
@@ -54,7 +58,7 @@ class MuonAdamW(torch.optim.AdamW):
         state, beta = self.state[weight], group["betas"][0]
         if not state:
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
-        ahead = gradient.lerp(state["exp_avg"].lerp_(gradient, 1 - beta), beta)  # Nesterov's
+        ahead = gradient.lerp_(state["exp_avg"].lerp_(gradient, 1 - beta), beta)  # Nesterov's
         rows = _BLOCK if len(weight) % _BLOCK == 0 else len(weight)
         blocks = ahead.reshape(-1, rows, weight[0].numel())  # (blocks, outputs, inputs × taps)
         size = 0.2 * group["muon"] * max(blocks.shape[1:]) ** 0.5

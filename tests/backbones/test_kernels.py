@@ -107,13 +107,15 @@ def test_options(compare, backbone, options):
 
 
 @both
-def test_one_pixel(compare, backbone):
+def test_one_pixel(compare, backbone, either_matmul):
     compare(backbone, (1, 3, 1, 1))
 
 
 @both
 @pytest.mark.parametrize("seed", range(3))
-def test_strips_with_some_or_all_images_dropped(compare, monkeypatch, backbone, seed):
+def test_strips_with_some_or_all_images_dropped(
+    compare, monkeypatch, backbone, seed, either_matmul
+):
     monkeypatch.setattr(dispatch, "_STRIP", 1)
     monkeypatch.setattr(branches, "_MIN_ROWS", 30)
     compare(backbone, (3, 3, 45, 38), seed, drop_path_rate=0.7)
@@ -194,14 +196,19 @@ def test_a_nan_stays_in_its_image(backbone):
 
 
 @both
-def test_autocast_and_compile_take_torchs_operators(scramble, close, backbone):
+def test_autocast_keeps_the_kernels_and_compile_does_not(scramble, close, backbone, either_matmul):
     model, images = scramble(backbone(**SMALL)), torch.randn(2, 3, 40, 33)
     expected = model(images)[1]
     with torch.autocast("cpu", torch.bfloat16):
         rounded = model(images)[1]
-    assert 1e-4 < (rounded - expected).norm() / expected.norm() < 0.1
-    (rounded * expected.detach().flip(0)).sum().backward()
-    assert all(p.grad.isfinite().all() for n, p in model.named_parameters() if "norm0" not in n)
+    assert rounded.dtype == torch.float32 and nodes(rounded).count("_BranchBackward") == 8
+    assert 1e-4 < (rounded - expected).norm() / expected.norm() < 0.03
+    grad, weights = torch.randn_like(expected), [p for p in model.parameters() if p.dim() > 1]
+    found, exact = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(y, weights, grad)])
+        for y in (rounded, expected)
+    )
+    assert 1e-4 < (found - exact).norm() / exact.norm() < 0.2
     close(torch.compile(model, backend="eager", fullgraph=True)(images)[1], expected)
 
 

@@ -11,7 +11,7 @@ from mmcv.cnn import ConvModule
 from torch import nn
 
 from swin_mm.ops import dispatch, host, winograd
-from swin_mm.ops.conv import Conv2d, accelerate, conv3x3
+from swin_mm.ops.conv import Conv2d, accelerate, conv3x3, transpose_weights
 
 
 def error(ours, stock):
@@ -30,11 +30,8 @@ def seeded():
 
 
 @pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+def two_threads(threads):
+    threads(2)
 
 
 @given(
@@ -52,7 +49,7 @@ def test_winograd_equals_direct_convolution(side, shape, channels, relu, needed,
     activate = F.relu if relu else torch.clone
     expected = with_gradients(lambda *args: activate(F.conv2d(*args, padding=1)), *inputs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "_STRIP_TILES", strip)
+        patch.setattr(dispatch, "strip_tiles", lambda *_: strip)
         found = with_gradients(lambda *args: winograd.convolve(*args, side, relu), *inputs)
     assert max(map(error, found, expected, strict=True)) < 1e-12
 
@@ -75,8 +72,32 @@ def test_torch_keeps_what_winograd_would_lose():
     assert dispatch.winograd_tile(large, 256)
     for x in (large[..., :4, :4], large[:, :48], large[:0], large.bfloat16(), large.to("meta")):
         assert not dispatch.winograd_tile(x, 256)
-    with torch.autocast("cpu"):
-        assert not dispatch.winograd_tile(large, 256)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride"),
+    [((2, 128, 47, 53), 3, 1), ((2, 64, 3, 2), 3, 1), ((2, 70, 9, 5), 1, 1), ((2, 3, 8, 12), 4, 4)],
+    ids=["Winograd", "small", "1x1", "patches"],
+)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_float32_layers_round_only_their_operands(shape, kernel, stride, autocast, either_matmul):
+    stock = nn.Conv2d(shape[1], 128, kernel, stride, padding=int(kernel == 3))
+    ours, x = accelerate(copy.deepcopy(stock)), torch.randn(shape, requires_grad=True)
+    forward = torch.autocast("cpu", enabled=autocast)(lambda x, *_: ours(x))
+    found = with_gradients(forward, x, ours.weight)
+    expected = with_gradients(lambda x, *_: stock(x), x, stock.weight)
+    assert found[0].dtype == torch.float32
+    for value, exact in zip(found, expected, strict=True):
+        low, high = (1e-3, 1.5e-2) if autocast else (0, 1e-5)
+        assert low <= (value - exact).norm() / exact.norm() < high
+    transpose_weights(ours)
+    assert ours.weight.equal(stock.weight) and error(ours(x), expected[0]) < 3e-5
+
+
+def test_without_fast_bfloat16_autocast_changes_no_winograd_layer(monkeypatch):
+    monkeypatch.setattr(dispatch, "has_bfloat16", lambda: False)
+    layer, x = Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 40, 40)
+    assert torch.autocast("cpu")(layer)(x).equal(layer(x))
 
 
 @pytest.mark.parametrize(
@@ -161,6 +182,21 @@ def test_fused_blocks_equal_mmcvs(options, training):
     x = torch.randn(2, 64, 19, 22).double().requires_grad_()
     ours, stock = blocks(**options)
     assert max(map(error, run(ours, x), run(stock, x), strict=True)) < 1e-11
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("activation", [{"type": "ReLU"}, {"type": "GELU"}, None], ids=str)
+@pytest.mark.parametrize("norm", [BN, {"type": "GN", "num_groups": 8}], ids=str)
+def test_the_float32_norm_kernels_equal_mmcvs(norm, activation, training):
+    def run(block, x):
+        with torch.no_grad():
+            frozen = block.train(training)(x), block(x[..., :2, :1]), block(x + 30)
+        found = with_gradients(lambda x, *_: block(x), x, *block.parameters())
+        return *frozen, *found, *(b for b in block.buffers() if b.dim())
+
+    x = torch.randn(2, 64, 25, 22, requires_grad=True)
+    ours, stock = blocks(norm_cfg=norm, act_cfg=activation, kernel_size=1, padding=0)
+    assert max(map(error, run(ours, x), run(stock, x), strict=True)) < 1e-4
 
 
 def test_weights_never_go_stale():

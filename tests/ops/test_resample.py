@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swin_mm.ops import dispatch
+from swin_mm.ops import dispatch, resample
 from swin_mm.ops.resample import adaptive_average, add_upsampled_conv, upsample
 
 sizes = st.tuples(st.integers(1, 20), st.integers(1, 20))
@@ -33,7 +33,21 @@ def test_convolving_first_equals_upsampling_first(source, size, channels, align)
     x, base, weight = random(2, 3, *source), random(2, channels, *size), random(channels, 3, 3, 3)
     large = F.interpolate(x, size, mode="bilinear", align_corners=align)
     stock = base + F.conv2d(large, weight, padding=1)
-    assert_same_with_gradients(add_upsampled_conv(base, x, weight, align), stock, [x, base, weight])
+    assert_same_with_gradients(
+        add_upsampled_conv(base.clone(), x, weight, align), stock, [x, base, weight]
+    )
+
+
+@pytest.mark.parametrize(("autocast", "limit"), [(False, 1e-6), (True, 6e-3)])
+def test_convolving_first_in_float32_strips(autocast, limit, either_matmul, monkeypatch):
+    monkeypatch.setattr(resample, "_STRIP_PIXELS", 20)
+    x, base, weight = inputs = random(2, 40, 7, 9), random(2, 64, 13, 35), random(64, 40, 3, 3)
+    stock = base + F.conv2d(F.interpolate(x, (13, 35), mode="bilinear"), weight, padding=1)
+    with torch.autocast("cpu", enabled=autocast):
+        ours = add_upsampled_conv(base.float(), x.float(), weight.float(), False)
+    grad = torch.randn_like(stock)
+    found, expected = ((y, *torch.autograd.grad(y, inputs, grad)) for y in (ours, stock))
+    assert all((a - b).norm() < limit * b.norm() for a, b in zip(found, expected, strict=True))
 
 
 def test_training_may_follow_inference_mode():

@@ -53,10 +53,11 @@ def test_a_detector_keeps_it_but_not_for_its_data_workers(run_config, glibc, tmp
     assert calls == [KEEP, RELEASE, RESTORE, RELEASE]
 
 
-def test_a_segmentor_keeps_it_only_when_tested(run_config, glibc, tmp_path):
+def test_a_segmentor_keeps_it_in_training_and_testing(run_config, glibc, tmp_path):
     config = run_config(options={"train_cfg.max_iters": 1})
     launch.training_runner(config, work_dir=tmp_path).train()
-    assert KEEP not in glibc.mock_calls
+    assert KEEP in glibc.mock_calls
+    glibc.reset_mock()
     launch.testing_runner(run_config(), tmp_path / "last.pth", work_dir=tmp_path).test()
     assert KEEP in glibc.mock_calls
 

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torchvision
 from mmcv.ops import batched_nms
 from mmdet.models.task_modules.coders import DeltaXYWHBBoxCoder
 from torch import Tensor
 
 from swin_mm.errors import UserError
 from swin_mm.ops import dispatch
-from swin_mm.ops.boxes import apply_deltas, clip
+from swin_mm.ops.boxes import apply_deltas, clip, survivors
 from swin_mm.ops.precision import widened
 
 
@@ -28,21 +27,18 @@ def suppress(
     boxes: Tensor, scores: Tensor, groups: Tensor, nms: Mapping[str, Any], limit: int
 ) -> tuple[Tensor, Tensor]:
     """NMS within each group: indices and scores, best first; at most `limit`, if positive."""
-    agnostic = nms.get("class_agnostic", False)
-    if torch.compiler.is_exporting():
-        known = {"type", "iou_threshold", "class_agnostic", "split_thr"}
-        if nms.get("type", "nms") != "nms" or not known.issuperset(nms):
-            raise UserError(f"Only plain NMS can be exported, not {dict(nms)}. Change test_cfg.")
-        if not agnostic:  # move the groups apart; the zero gives an empty list a maximum
-            span = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
+    known = {"type", "iou_threshold", "class_agnostic", "split_thr"}
+    plain = nms.get("type", "nms") == "nms" and known.issuperset(nms)
+    if torch.compiler.is_exporting() and not plain:
+        raise UserError(f"Only plain NMS can be exported, not {dict(nms)}. Change test_cfg.")
+    if plain and (torch.compiler.is_exporting() or dispatch.plain_cpu(boxes)):
+        if not nms.get("class_agnostic"):  # move the groups apart, as mmcv does
+            span = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1  # there may be none
             boxes = boxes + (groups.to(boxes.dtype) * span)[:, None]
-        keep = torchvision.ops.nms(boxes, scores, nms["iou_threshold"])
-        scores = scores[keep]
-    elif len(boxes):
-        if not agnostic and dispatch.plain_cpu(boxes):
-            nms = {"split_thr": 1000, **nms}  # the work is quadratic, so take a group at a time
+        keep = survivors(boxes, scores, nms["iou_threshold"], limit)
+        return keep, scores[keep]
+    keep = groups
+    if len(boxes):
         found, keep = batched_nms(boxes, scores, groups, nms)
         scores = found[:, -1]
-    else:
-        keep = groups
     return (keep[:limit], scores[:limit]) if limit > 0 else (keep, scores)

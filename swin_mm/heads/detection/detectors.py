@@ -12,6 +12,7 @@ from torch import Tensor
 from swin_mm.errors import UserError
 from swin_mm.heads.detection.roi_heads import CascadeRoIHead, StandardRoIHead
 from swin_mm.heads.detection.rpn import RPNHead
+from swin_mm.ops.host import recycling
 from swin_mm.ops.masks import encode_mask, expand_masks, paste_masks
 from swin_mm.registry import MODELS
 
@@ -33,6 +34,7 @@ class FastDetector(detectors.TwoStageDetector):
         )
 
     @torch.no_grad()
+    @recycling()
     def detect(
         self, inputs: Tensor, image_size: Tensor, scale: Tensor, min_score: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

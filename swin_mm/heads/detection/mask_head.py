@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from mmcv.cnn import Conv2d, ConvTranspose2d
 from mmdet.models.losses import CrossEntropyLoss
 from mmdet.models.roi_heads import mask_heads
@@ -19,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from swin_mm.ops import dispatch
 from swin_mm.ops.boxes import clip
 from swin_mm.ops.conv import accelerate
+from swin_mm.ops.matmul import linear
 from swin_mm.ops.precision import widened
 from swin_mm.ops.roi_align import crop_masks
 from swin_mm.registry import MODELS
@@ -59,7 +59,7 @@ class FCNMaskHead(mask_heads.FCNMaskHead):
         bias = self.upsample.bias.repeat(side * side)
 
         def project(pixels: Tensor, classes: Tensor) -> Tensor:
-            hidden = F.linear(pixels, weight, bias).relu_()  # (N, h, w, s·s·C)
+            hidden = linear(pixels, weight, bias, relu=True)  # (N, h, w, s·s·C)
             hidden = hidden.view(-1, height * width * side * side, self.conv_out_channels)
             return hidden @ classes  # (N, h·w·s·s, 1)
 

@@ -7,24 +7,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from mmdet.models import roi_heads
-from mmdet.models.roi_heads import bbox_heads
 from mmdet.models.task_modules import SamplingResult
 from mmdet.structures.bbox import bbox2roi
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from swin_mm.heads.detection.box_head import PLAIN_BOX_HEADS, accelerate_box_head
 from swin_mm.heads.detection.boxes import can_decode, decode, suppress
 from swin_mm.heads.detection.extractor import SingleRoIExtractor
 from swin_mm.heads.detection.mask_head import FCNMaskHead
-from swin_mm.ops.conv import accelerate
 from swin_mm.ops.precision import widened
 from swin_mm.registry import MODELS
 
-_BOX_HEADS = (
-    bbox_heads.ConvFCBBoxHead,
-    bbox_heads.Shared2FCBBoxHead,
-    bbox_heads.Shared4Conv1FCBBoxHead,
-)
 _BOXES_AT_ONCE, _MASKS_AT_ONCE = 1024, 256  # so that memory does not grow with the caps
 
 
@@ -66,7 +60,8 @@ class FastRoIHead(nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        accelerate(self.bbox_head)
+        for _, head in self._stages("bbox"):
+            accelerate_box_head(head)
 
     def _stages(self, branch: str) -> list[tuple[Any, Any]]:
         """The extractor and the head of each stage of the 'bbox' or 'mask' branch."""
@@ -84,7 +79,7 @@ class FastRoIHead(nn.Module):
             and all(type(pool) is SingleRoIExtractor and pool.is_plain for pool, _ in boxes + masks)
             and all(type(head) is FCNMaskHead for _, head in masks)
             and all(
-                type(head) in _BOX_HEADS
+                type(head) in PLAIN_BOX_HEADS
                 and head.with_reg
                 and can_decode(head.bbox_coder)
                 and not (head.custom_cls_channels or head.custom_activation)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from mmdet.models import dense_heads
@@ -14,7 +15,9 @@ from torch import Tensor
 
 from swin_mm.heads.detection.assigner import AnchorAssigner
 from swin_mm.heads.detection.boxes import can_decode, decode, suppress
+from swin_mm.ops import dispatch
 from swin_mm.ops.conv import accelerate, conv3x3
+from swin_mm.ops.matmul import linear
 from swin_mm.ops.precision import widened
 from swin_mm.registry import MODELS
 
@@ -22,6 +25,17 @@ from swin_mm.registry import MODELS
 def _sigmoid(x: Tensor) -> Tensor:
     """ONNX Runtime's own is exact only to about 1e-7, which reorders a trained RPN's low scores."""
     return 1 / (1 + torch.exp(-x)) if torch.compiler.is_exporting() else x.sigmoid()
+
+
+def _highest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The first `count` of a descending sort, if positive, with ties as a whole sort has them."""
+    if dispatch.plain_cpu(scores) and 0 < count < len(scores):
+        values = scores.detach().numpy()
+        rivals = torch.from_numpy(np.flatnonzero(~(values < np.partition(values, -count)[-count])))
+        scores, order = scores[rivals].sort(descending=True, stable=True)
+        return scores[:count], rivals[order[:count]]
+    scores, order = scores.sort(descending=True)
+    return (scores[:count], order[:count]) if count > 0 else (scores, order)
 
 
 @MODELS.register_module()
@@ -52,7 +66,7 @@ class RPNHead(dense_heads.RPNHead):
         """Both 1×1 convolutions of (N, H, W, C) features in one product, as (N, ·, H, W)."""
         cls, reg = self.rpn_cls, self.rpn_reg
         weight, bias = torch.cat([cls.weight, reg.weight]), torch.cat([cls.bias, reg.bias])
-        out = widened(F.linear(hidden, weight.flatten(1), bias)).permute(0, 3, 1, 2)
+        out = widened(linear(hidden, weight.flatten(1), bias)).permute(0, 3, 1, 2)
         return out[:, : cls.out_channels], out[:, cls.out_channels :]
 
     def propose(
@@ -69,9 +83,7 @@ class RPNHead(dense_heads.RPNHead):
         for level, (logit, delta) in enumerate(zip(logits, deltas, strict=True)):
             logit = logit.permute(0, 2, 3, 1).reshape(-1, self.cls_out_channels)
             score = (_sigmoid(logit) if self.use_sigmoid_cls else logit.softmax(dim=1))[:, 0]
-            score, best = score.sort(descending=True)
-            if (count := cfg.get("nms_pre", -1)) > 0:
-                score, best = score[:count], best[:count]
+            score, best = _highest(score, cfg.get("nms_pre", -1))
             delta = delta.permute(0, 2, 3, 1).reshape(-1, 4)[best]
             candidates.append((anchors[level][best], delta, score, torch.full_like(best, level)))
         priors, offsets, scores, levels = map(torch.cat, zip(*candidates, strict=True))
@@ -128,7 +140,7 @@ class RPNHead(dense_heads.RPNHead):
         # Its gradient takes one map of memory, and index_select's two.
         patches = F.embedding(pixels, x.permute(0, 2, 3, 1).flatten(0, 2))
         patches = (patches * inside[..., None]).permute(0, 3, 1, 2)
-        hidden = F.linear(patches.flatten(1), self.rpn_conv.weight.flatten(1), self.rpn_conv.bias)
+        hidden = linear(patches.flatten(1), self.rpn_conv.weight.flatten(1), self.rpn_conv.bias)
         own = torch.arange(len(anchor), device=x.device), anchor % shapes
         outputs = self._outputs(hidden.relu()[:, None, None])
         return [out.unflatten(1, (shapes, -1))[own] for out in outputs]

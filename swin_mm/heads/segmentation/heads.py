@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from swin_mm.errors import UserError
 from swin_mm.ops import dispatch
 from swin_mm.ops.conv import FusedBlock, accelerate, conv3x3
+from swin_mm.ops.matmul import linear
 from swin_mm.ops.precision import widened
 from swin_mm.ops.resample import adaptive_average, add_upsampled_conv, upsample
 from swin_mm.ops.resize import resize_cross_entropy
@@ -34,13 +35,18 @@ def _recomputing(layer: Callable[[Tensor], Tensor], make_input: Callable[[], Ten
         return layer(x)
 
     def identify(tensor: Tensor) -> tuple:
-        return tensor.data_ptr(), tensor.shape, tensor._version  # an in-place ReLU makes it another
+        return tensor.data_ptr(), tensor.numel(), tensor._version  # in-place ReLU makes it another
 
-    address = identify(x)
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda saved: None if identify(saved) == address else saved.detach(),
-        lambda saved: make_input() if saved is None else saved,
-    ):
+    address, autocast = identify(x), torch.is_autocast_enabled("cpu")
+
+    def pack(saved: Tensor) -> Any:
+        return (saved.shape, saved.stride()) if identify(saved) == address else saved.detach()
+
+    @torch.autocast("cpu", enabled=autocast)
+    def unpack(saved: Any) -> Tensor:
+        return make_input().as_strided(*saved) if isinstance(saved, tuple) else saved
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         return layer(x)
 
 
@@ -55,11 +61,10 @@ class FastHead(BaseDecodeHead):
         if self.dropout is None or not self.dropout.training or dispatch.exporting():
             return super().cls_seg(feat)
         # Dropout removes whole channels, so it is applied to each image's copy of the weights.
-        (batch, channels, height, width), layer = feat.shape, self.conv_seg
-        kept = self.dropout(layer.weight.new_ones(batch, channels, 1, 1))
-        weights = kept.flatten(2) * layer.weight.flatten(1).T  # (N, C, classes)
-        logits = torch.baddbmm(layer.bias, feat.permute(0, 2, 3, 1).flatten(1, 2), weights)
-        return logits.view(batch, height, width, -1).permute(0, 3, 1, 2)
+        layer = self.conv_seg
+        kept = self.dropout(layer.weight.new_ones(*feat.shape[:2], 1, 1))
+        weights = kept.flatten(1)[:, None] * layer.weight.flatten(1)  # (N, classes, C)
+        return linear(feat.permute(0, 2, 3, 1), weights, layer.bias).permute(0, 3, 1, 2)
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict:
         seg_logits, criterion = widened(seg_logits), self.loss_decode

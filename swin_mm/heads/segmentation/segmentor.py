@@ -11,6 +11,7 @@ from mmseg.utils import OptSampleList, SampleList
 from torch import Tensor
 
 from swin_mm.heads.segmentation.heads import FastHead
+from swin_mm.ops.host import recycling
 from swin_mm.ops.resize import resize_argmax, resize_logits
 from swin_mm.registry import MODELS
 
@@ -57,6 +58,7 @@ class _Fields(Mapping):
 class EncoderDecoder(segmentors.EncoderDecoder):
     """mmseg's EncoderDecoder. A result's `seg_logits` are resized only if they are read."""
 
+    @recycling()
     def logits(self, inputs: Tensor) -> Tensor:
         """(N, classes, H/4, W/4) for normalised images, by tensor operations alone."""
         return self.decode_head(self.extract_feat(inputs))

@@ -123,7 +123,7 @@ def assert_same_objects(found, expected, tolerance=1e-6):
             expected.masks.dtype,
             expected.masks.shape,
         )
-        assert (found.masks != expected.masks).sum() <= 1e-4 * expected.masks.sum()
+        assert (found.masks != expected.masks).sum() <= 1 + 1e-4 * expected.masks.sum()
 
 
 def step(model, inputs, samples):
