@@ -11,23 +11,23 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 
 import torch
 from benchmarks import agreement, complexity
 from benchmarks.backbones import Backbone, MatrixProduct
 from benchmarks.commands import Command
+from benchmarks.fine_tuned import FineTuned
 from benchmarks.harness import Contender, Settings, Workload
 from benchmarks.models import DETECTION_SIZE, Prediction, TrainingStep
 from benchmarks.scoring import CocoScoring
 
-# Untimed and timed calls on a CPU. The median of a long row's three leaves out a slow first one.
-QUICK, SLOW, LONG, ONCE = (1, 5), (1, 3), (0, 3), (0, 1)
+# Untimed and timed calls on a CPU. The least time leaves out a slow first one.
+QUICK, SLOW, LONG, ONCE = (1, 9), (1, 3), (0, 4), (0, 1)
 GPU_CALLS = 5, 20
 Targets = dict[str, float | None]  # the speed-up that we aim for, by rival
 
@@ -42,15 +42,17 @@ class Row:
     memory: tuple[float | None, float | None] = (None, None)  # targets: CPU, GPU
     ours: str = "swin_mm"
     tolerance: float = 1e-4
+    amp: Targets = field(default_factory=dict)  # where a CPU's differ with --amp
 
 
-def _predict(head: str, cpu: Targets, gpu: float, calls: tuple[int, int]) -> Row:
+def _predict(head: str, cpu: float, gpu: float, calls: tuple[int, int]) -> Row:
     check = agreement.values if head == "upernet" else agreement.detections
-    return Row(partial(Prediction, head), cpu, {"stock": gpu}, calls, check)
+    work = partial(Prediction, head)
+    return Row(work, {"stock": cpu}, {"stock": gpu}, calls, check, amp={"stock": 2.5})
 
 
 def _train(head: str, cpu: float, gpu: float, memory: float | None) -> Row:
-    row = Row(partial(TrainingStep, head), {"stock": cpu}, {"stock": gpu}, LONG)
+    row = Row(partial(TrainingStep, head), {"stock": cpu}, {"stock": gpu}, LONG, amp={"stock": 2.5})
     # Rounding reorders near-tied proposals, after which a detector samples other ones.
     return replace(row, memory=(memory, None), tolerance=1e-4 if head == "upernet" else 2e-2)
 
@@ -59,12 +61,13 @@ _SWINS = "stock", "timm", "torchvision", "transformers"
 _COMPILED: Targets = {"stock compiled": None, "timm compiled": None}
 _FORWARD, _BOTH = partial(Backbone, False), partial(Backbone, True)
 ROWS = {
-    "upernet-predict": _predict("upernet", {"stock": 3, "OpenVINO": 2}, 2, QUICK),
-    "upernet-train": _train("upernet", 2.5, 2, 0.65),
-    "mask-rcnn-predict": _predict("mask-rcnn", {"stock": 2}, 1.5, QUICK),
-    "mask-rcnn-train": _train("mask-rcnn", 2, 1.5, 0.65),
-    "cascade-predict": _predict("cascade-mask-rcnn", {"stock": 2}, 1.5, SLOW),
+    "upernet-predict": _predict("upernet", 4, 2, QUICK),
+    "upernet-train": _train("upernet", 3.5, 2, 0.65),
+    "mask-rcnn-predict": _predict("mask-rcnn", 2.7, 1.5, QUICK),
+    "mask-rcnn-train": _train("mask-rcnn", 3, 1.5, 0.65),
+    "cascade-predict": _predict("cascade-mask-rcnn", 3, 1.5, SLOW),
     "cascade-train": _train("cascade-mask-rcnn", 2, 1.5, None),
+    "fine-tuned": Row(FineTuned, {"OpenVINO": None}, {}, QUICK, tolerance=1e-3),
     "swin-forward": Row(_FORWARD, dict.fromkeys(_SWINS, 1.4), {"stock": 3, **_COMPILED}, QUICK),
     "swin-backward": Row(_BOTH, dict.fromkeys(_SWINS, 1.3), {"stock": 2}, QUICK, memory=(0.6, 0.5)),
     "shuffle-forward": Row(_FORWARD, {"swin_mm": 1}, {"swin_mm": 1}, QUICK, ours="swin_mm Shuffle"),
@@ -103,12 +106,12 @@ def describe_machine(settings: Settings) -> None:
     print(
         f"Swin-{settings.model_size.upper()}, {'bfloat16' if settings.amp else 'float32'}, "
         f"{settings.scale:g}× the usual image sides. "
-        f"{'CPU' if settings.cpu_time else 'Wall-clock'} seconds: median (least–most)."
+        f"{'CPU' if settings.cpu_time else 'Wall-clock'} seconds: least (most)."
     )
 
 
 def _spread(seconds: list[float]) -> str:
-    return f"{median(seconds):.3g} ({min(seconds):.3g}–{max(seconds):.3g})"
+    return f"{min(seconds):.3g} ({max(seconds):.3g})"
 
 
 def _target(target: float | None, met: bool) -> str:
@@ -134,7 +137,8 @@ def compare(name: str, settings: Settings, repeats: int | None, peers: bool) -> 
     row, on_gpu = ROWS[name], settings.device == "cuda"
     label = name if settings.batch is None else f"{name}, batch {settings.batch}"
     targets = {}
-    for rival, target in (row.gpu if on_gpu else row.cpu).items():
+    on_cpu = row.cpu | row.amp if settings.amp else row.cpu
+    for rival, target in (row.gpu if on_gpu else on_cpu).items():
         package = rival.split()[0].lower()
         if rival in ("stock", "swin_mm") or (peers and (package == "stock" or find_spec(package))):
             targets[rival] = target
@@ -160,16 +164,15 @@ def compare(name: str, settings: Settings, repeats: int | None, peers: bool) -> 
 
     agreed, ours = True, [times[row.ours] for times in rounds]
     tolerance = max(row.tolerance, 5e-2) if settings.amp else row.tolerance
-    spread = _spread(ours) + (
-        _share_of_peak(settings, median(ours)) if name == "swin-forward" else ""
-    )
+    spread = _spread(ours) + (_share_of_peak(settings, min(ours)) if name == "swin-forward" else "")
     for rival, target in targets.items():
         theirs = [times[rival] for times in rounds]
-        speedup = median(theirs) / median(ours)
-        limit = row.memory[on_gpu] if rival == "stock" else None
+        speedup = min(theirs) / min(ours)
+        limit = row.memory[on_gpu] if rival == "stock" and settings.amp == on_gpu else None
         same, evidence = True, "not compared"
         if outputs[row.ours] and outputs[rival]:
-            same, evidence = row.check(outputs[row.ours], outputs[rival], tolerance)
+            check = agreement.values if settings.amp and row.amp else row.check
+            same, evidence = check(outputs[row.ours], outputs[rival], tolerance)
         agreed &= same
         line(
             label,
@@ -224,13 +227,16 @@ def main(argv: list[str] | None = None) -> int:
     add("rows", nargs="*", help=f"whole names or parts, such as 'train', of: {', '.join(names)}")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: bfloat16, batches 2 and 8")
     add("--amp", action="store_true", help="bfloat16 autocast on both sides")
-    add("--repeats", type=_positive(int), help="timed calls (default: 3 to 5; 20 on a GPU)")
+    add("--repeats", type=_positive(int), help="timed calls (default: 3 to 9; 20 on a GPU)")
     add("--batch", type=_positive(int), help="default: 1 to predict, 2 to train")
     add("--scale", type=_positive(float), default=1.0, help="multiplies each side of the images")
     add("--model-size", choices="tsb", default="t")
     add("--attention", choices=["auto", "torch", "triton"], default="auto")
     add("--threads", type=_positive(int), default=torch.get_num_threads())
     add("--cpu-time", action="store_true", help="for a busy machine, with --threads 1")
+    add("--checkpoint", metavar="FILE", help="a fine-tuned model, for the fine-tuned row")
+    add("--image", metavar="FILE", help="an image of its kind")
+    add("--onnx", metavar="FILE", help="its export, if you have made it already")
     add("--no-peers", action="store_true", help="compare with mmdet and mmseg only")
     options = vars(parser.parse_args(argv))
     parts, repeats, peers = options.pop("rows"), options.pop("repeats"), not options.pop("no_peers")
@@ -243,6 +249,10 @@ def main(argv: list[str] | None = None) -> int:
     settings = Settings(**options | {"amp": options["amp"] or on_gpu})
     if settings.amp or settings.cpu_time:  # commands are timed by the clock, in float32
         chosen = [name for name in chosen if not name.startswith("command")]
+    if not (settings.checkpoint and settings.image):
+        if chosen == ["fine-tuned"]:
+            parser.error("the fine-tuned row needs --checkpoint and --image")
+        chosen = [name for name in chosen if name != "fine-tuned"]
     if settings.model_size == "b":  # Mask R-CNN has no published Swin-B model
         chosen = [name for name in chosen if "mask-rcnn" not in name and name != "scaling"]
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Settings, Workload
 from benchmarks.models import DETECTION_SIZE, build, image, model_config
+from swin_mm.ops.matmul import matmul
 
 
 class _Peer(nn.Module):
@@ -98,11 +99,12 @@ class MatrixProduct(Workload):
     def __init__(self, settings: Settings, name: str) -> None:
         super().__init__(settings, name)
         side = 2048 if self.device.type == "cpu" else 8192
-        dtype = torch.bfloat16 if settings.amp else torch.float32
+        dtype = torch.bfloat16 if settings.amp and self.device.type != "cpu" else torch.float32
         self.matrices = torch.randn(3, side, side, device=self.device, dtype=dtype)
 
     def run(self) -> None:
-        torch.mm(self.matrices[0], self.matrices[1], out=self.matrices[2])
+        a, b, out = self.matrices
+        matmul(a, b, out, rounds=self.settings.amp and a.is_cpu)
 
     def flops_per_second(self) -> float:
         return 2 * self.matrices.shape[1] ** 3 / min(self.seconds() for _ in range(6))

@@ -24,6 +24,9 @@ class Settings:
     attention: str = "auto"
     threads: int = 1
     cpu_time: bool = False
+    checkpoint: str | None = None  # these three are for the fine-tuned row
+    image: str | None = None
+    onnx: str | None = None
 
 
 class Workload:

@@ -1,6 +1,5 @@
 """Whole models, ours and stock, with the same weights and inputs."""
 
-import sys
 import zlib
 from contextlib import ExitStack
 from typing import Any
@@ -143,38 +142,25 @@ class Prediction(_WholeModel):
     training = False
 
     def __init__(self, head: str, settings: Settings, name: str) -> None:
-        if name == "OpenVINO":
-            sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # keeps it offline
-            import openvino
         super().__init__(head, settings, name)
         self.result: Any = None
-        if name == "OpenVINO":
-            inputs = self.batch()["inputs"]
-            network = openvino.convert_model(self.model, example_input=inputs, input=inputs.shape)
-            options: dict[str, Any] = {"INFERENCE_NUM_THREADS": settings.threads}
-            options["INFERENCE_PRECISION_HINT"] = "bf16" if settings.amp else "f32"
-            self.compiled = openvino.compile_model(network, "CPU", options)
 
     @torch.no_grad()
     def run(self) -> None:
         self.result = None
-        if self.name == "OpenVINO":  # the network alone, without resizing and argmax
-            self.result = self.compiled(self.batch()["inputs"].numpy())[0]
-            return
         with self.autocast():
             self.result = self.model(**self.batch(), mode="predict")[0]
 
     def output(self) -> dict[str, np.ndarray]:
         if not self.semantic:
             found = self.result.pred_instances
+            if self.settings.amp:  # it reorders random weights' near ties, so other objects win
+                scores = found.scores.float().cpu().numpy()
+                return {"quartiles of the scores": np.quantile(scores, [0.25, 0.5, 0.75])}
             fields = {"boxes": found.bboxes, "scores": found.scores, "labels": found.labels}
             fields["masks"] = found.masks[:, ::4, ::4]
             return {key: value.float().cpu().numpy() for key, value in fields.items()}
-        if self.name == "OpenVINO":
-            logits = F.interpolate(torch.from_numpy(self.result), self.size, mode="bilinear")[0]
-        else:
-            logits = self.result.seg_logits.data
-        return {"logits": logits[:, ::3, ::3].float().cpu().numpy()}
+        return {"logits": self.result.seg_logits.data[:, ::3, ::3].float().cpu().numpy()}
 
 
 class TrainingStep(_WholeModel):
@@ -189,7 +175,7 @@ class TrainingStep(_WholeModel):
         self.lifelong = ExitStack()
         if name == "swin_mm":  # as our Runner trains
             self.config.optim_wrapper.optimizer.fused = True
-            self.lifelong.enter_context(keeping_freed_memory(self.device, self.model))
+            self.lifelong.enter_context(keeping_freed_memory(self.device))
         self.optimizer = build_optim_wrapper(self.model, self.config.optim_wrapper)
         self.losses: list[dict[str, Tensor]] = []
 
