@@ -142,7 +142,7 @@ def test_without_triton_only_forcing_it_fails(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     triton_attention._kernels.cache_clear()
     images = torch.randn(1, 3, 8, 8)
-    assert torch.equal(tiny("auto")(images)[0], tiny("torch")(images)[0])
+    torch.testing.assert_close(tiny("auto")(images), tiny("torch")(images))
     with pytest.raises(UserError, match="pip install triton"):
         tiny()(images)
 

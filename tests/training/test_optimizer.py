@@ -99,8 +99,7 @@ def test_a_bad_gradient_never_reaches_the_weights(run_config, tmp_path):
 )
 def test_amp_picks_what_the_device_is_fast_at(device, native, asked, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr("swin_mm.ops.dispatch.has_bfloat16", lambda: native)
     assert amp_dtype(torch.device(device), asked) == expected
 
 
