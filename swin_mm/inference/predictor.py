@@ -19,6 +19,7 @@ from swin_mm.inference.networks import load_network
 from swin_mm.inference.preprocessing import Prepared, Preprocessing
 from swin_mm.inference.results import Instances, LabelMap, Masks, Result
 from swin_mm.openmmlab.config import task_of
+from swin_mm.ops.host import release_spare_memory
 
 
 class _Decoded(NamedTuple):
@@ -88,8 +89,11 @@ class Predictor:
                     continue
                 if not is_huge(decoded.image):
                     ahead = next(pending, None)
-                yield self._predict(decoded)
-                del decoded
+                result = self._predict(decoded)
+                if is_huge(decoded.image):
+                    release_spare_memory()
+                yield result
+                del decoded, result
 
     def _decoders(self, inputs: Source | Iterable[Source]) -> Iterator[Callable[[], _Decoded]]:
         for source in as_iterable(inputs):

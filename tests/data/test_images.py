@@ -17,8 +17,9 @@ RGB = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
 def test_file_pil_image_and_array_agree(tmp_path, suffix):
     path = tmp_path / f"é{suffix}"
     Image.fromarray(RGB).save(path, lossless=True)
-    for source in (path, str(path), Image.open(path), RGB):
-        assert np.array_equal(load_image(source), RGB)
+    with Image.open(path) as opened:
+        for source in (path, str(path), opened, RGB):
+            assert np.array_equal(load_image(source), RGB)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".webp", ".tif"])

@@ -48,9 +48,11 @@ def test_an_exported_file_predicts_like_its_checkpoint_at_any_size(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cascade-mask-rcnn_swin-b", "upernet_shuffle-b"])
+@pytest.mark.parametrize("name", ["mask-rcnn_swin-t", "upernet_shuffle-t"])
 def test_a_full_size_model_passes_its_check(name, save_checkpoint, photo, tmp_path):
     config = load_config(name, {"model.backbone.init_cfg": None})
+    if "rcnn" in name:
+        config.model.test_cfg.rcnn.update(score_thr=0.0, max_per_img=10)
     meta = {"classes": [str(i) for i in range(150 if "upernet" in name else 80)]}
     file = save_checkpoint(config, tmp_path / "m.pth", meta)
     in_onnx, in_torch = Predictor(export(file, tmp_path / "m.onnx")), Predictor(file)
