@@ -24,7 +24,8 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = 
         from swin_mm.ops import winograd  # loads numba
 
         return winograd.convolve(x, weight, bias, side, relu)
-    if fits and dispatch.own_matmul(x, weight) and x.shape[1] % dispatch.LANES == 0:  # a small map
+    # Where Winograd could have run, the map is too small to repay it, and so are its patches.
+    if fits and dispatch.uses_kernels(x, *weight.shape[:2]) and dispatch.own_matmul(x, weight):
         patches = F.unfold(x, 3, padding=1).mT.unflatten(1, x.shape[2:])  # (N, H, W, C · 3 · 3)
         return linear(patches, weight.flatten(1), bias, relu).permute(0, 3, 1, 2)
     out = dispatch.like_input(F.conv2d(x, weight, bias, padding=1), x)

@@ -24,9 +24,7 @@ _BOXES_AT_ONCE, _MASKS_AT_ONCE = 1024, 256  # so that memory does not grow with 
 
 def _in_batches(layer: Callable[..., Tensor], limit: int, *rows: Tensor) -> Tensor:
     """Run a layer that treats each row by itself, on any number of rows."""
-    if (
-        torch.compiler.is_exporting()
-    ):  # a spare row, since ONNX Runtime cannot reshape an empty batch
+    if torch.compiler.is_exporting():  # a spare row: ONNX Runtime cannot reshape an empty batch
         return layer(*(torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows))[:-1]
     return torch.cat(list(map(layer, *(x.split(limit) for x in rows), strict=True)))
 
