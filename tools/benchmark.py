@@ -28,7 +28,7 @@ from benchmarks.scoring import CocoScoring
 
 # Untimed and timed calls on a CPU. The least time leaves out a slow first one.
 QUICK, SLOW, LONG, ONCE = (1, 9), (1, 3), (0, 4), (0, 1)
-GPU_CALLS = 5, 20
+GPU_CALLS = 1, 20
 Targets = dict[str, float | None]  # the speed-up that we aim for, by rival
 
 

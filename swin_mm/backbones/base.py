@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 from mmengine.model import BaseModule
@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from swin_mm.errors import UserError
+from swin_mm.ops import dispatch
 from swin_mm.ops.attention import Backend, window_attention
 from swin_mm.ops.dispatch import TOKEN_LANES, fuses
 from swin_mm.ops.norm import batch_norm
@@ -76,12 +77,16 @@ def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1)
 
 
-def normalise(norm: nn.Module, x: Tensor, kernels: bool) -> Tensor:
-    """LayerNorm or BatchNorm of a map, by our CPU kernels if they are allowed and can."""
+def normalise(norm: Any, x: Tensor, kernels: bool) -> Tensor:
+    """LayerNorm or BatchNorm of a map, by our kernels if they are allowed and can."""
     if kernels and fuses(x, norm):
         from swin_mm.ops import fused_norm  # loads numba
 
         return fused_norm.normalise(norm, x)
+    if kernels and dispatch.triton_normalises(x, norm):
+        from swin_mm.ops.triton.layer_norm import LayerNorm
+
+        return LayerNorm.apply(x, norm.weight, norm.bias, norm.eps)
     if isinstance(norm, _BatchNorm):
         return channels_last(batch_norm(norm, channels_first(x)))
     return norm(x)

@@ -22,7 +22,7 @@ from swin_mm.ops.attention import Backend
 from swin_mm.ops.conv import accelerate
 from swin_mm.ops.dispatch import fuses
 from swin_mm.ops.strided import halving_conv3x3
-from swin_mm.ops.tokens import by_position, in_strips, linear, linear_after, patches
+from swin_mm.ops.tokens import RELU6, by_position, in_strips, patches, project, project_after
 from swin_mm.registry import MODELS
 
 MakeNorm = Callable[[int], nn.Module]
@@ -78,8 +78,8 @@ class ShuffleAttention(WindowAttention):
         self.proj = nn.Conv2d(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = linear(self.to_qkv, x.flatten(0, 2))
-        return linear(self.proj, self.attend(x, qkv, None)).view_as(x)
+        qkv = project(self.to_qkv, x.flatten(0, 2))
+        return project(self.proj, self.attend(x, qkv, None)).view_as(x)
 
 
 class Mlp(nn.Module):
@@ -89,7 +89,7 @@ class Mlp(nn.Module):
         self.fc2 = nn.Conv2d(hidden, channels, 1)
 
     def _tokens(self, tokens: Tensor) -> Tensor:
-        return linear_after(F.relu6, (linear(self.fc1, tokens),), self.fc2)
+        return project_after(RELU6, (project(self.fc1, tokens),), self.fc2)
 
     def forward(self, x: Tensor) -> Tensor:
         return in_strips(self._tokens, x.flatten(0, 2), self.fc1.out_channels).view_as(x)
@@ -213,7 +213,7 @@ class ShuffleTransformer(Backbone):
             return build_norm_layer(norm_cfg, channels)[1]
 
         self.num_features = [embed_dims * 2**i for i in range(len(depths))]
-        self.kernels = attention == "auto"
+        self.kernels = attention != "torch"
         self.to_token = Stem(in_channels, embed_dims, norm)
         if self.kernels:
             accelerate(self.to_token.conv3)

@@ -20,8 +20,8 @@ from swin_mm.errors import UserError
 from swin_mm.ops import matmul
 from swin_mm.ops.attention import Backend
 from swin_mm.ops.conv import accelerate
-from swin_mm.ops.dispatch import fuses, is_stock
-from swin_mm.ops.tokens import by_position, in_strips, linear_after, patches
+from swin_mm.ops.dispatch import fuses
+from swin_mm.ops.tokens import GELU, by_position, in_strips, patches, project_after, project_normed
 from swin_mm.registry import MODELS
 
 # Arguments that stock configs pass, with the values that this backbone implements.
@@ -37,15 +37,6 @@ _STOCK_ARGUMENTS: dict[str, list] = {
 }
 # The first serves only the absolute position embedding; weights are always converted.
 _WITHOUT_EFFECT = ("pretrain_img_size", "convert_weights")
-
-
-def _normed_linear(norm: nn.LayerNorm, linear: nn.Linear, tokens: Tensor) -> Tensor:
-    def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
-
-    if not is_stock(norm):
-        return linear(norm(tokens))
-    return linear_after(layer_norm, (tokens, norm.weight, norm.bias), linear)
 
 
 def _pad_to_multiple(size: int, multiple: int) -> int:
@@ -83,7 +74,8 @@ class PatchMerging(nn.Module):
             return matmul.linear(x, by_position(self.reduction.weight))
         batch, height, width, _, _, channels = x.shape
         tokens = x.permute(0, 1, 2, 5, 3, 4).reshape(-1, 4 * channels)  # mmdet's order
-        return _normed_linear(norm, self.reduction, tokens).view(batch, height, width, 2 * channels)
+        tokens = project_normed(norm, self.reduction, tokens, kernels)
+        return tokens.view(batch, height, width, 2 * channels)
 
 
 class SwinAttention(WindowAttention):
@@ -97,7 +89,7 @@ class SwinAttention(WindowAttention):
         self.register_buffer("relative_position_index", self.relative_position_index)
 
     def forward(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
-        qkv = _normed_linear(norm, self.qkv, x.flatten(0, 2))
+        qkv = project_normed(norm, self.qkv, x.flatten(0, 2), self.backend != "torch")
         # Swin pads with zeros after the norm, so a pad token's projection is just the bias.
         return self.proj(self.attend(x, qkv, self.qkv.bias)).view_as(x)
 
@@ -115,10 +107,11 @@ class SwinBlock(nn.Module):
 
     def _mlp(self, x: Tensor) -> Tensor:
         (expand,), reduce = self.ffn.layers
+        kernels = self.attn["w_msa"].backend != "torch"
 
         def mlp(tokens: Tensor) -> Tensor:
-            hidden = _normed_linear(self.norm2, expand, tokens)
-            return linear_after(F.gelu, (hidden,), reduce)
+            hidden = project_normed(self.norm2, expand, tokens, kernels)
+            return project_after(GELU, (hidden,), reduce)
 
         return in_strips(mlp, x.flatten(0, 2), expand.out_features).view_as(x)
 
@@ -197,7 +190,7 @@ class SwinTransformer(Backbone):
             init_cfg=init_cfg,
         )
         self.num_features = [embed_dims * 2**i for i in range(len(depths))]
-        self.kernels = attention == "auto"
+        self.kernels = attention != "torch"
         self.patch_embed = PatchEmbedding(in_channels, embed_dims)
         if self.kernels:
             accelerate(self.patch_embed)

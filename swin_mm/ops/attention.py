@@ -6,11 +6,14 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from swin_mm.ops.dispatch import strip_rows
+from swin_mm.ops import dispatch
 from swin_mm.ops.windows import Layout
 
 Backend = Literal["auto", "torch", "triton"]
+# Not cuDNN's, which plans anew for each number of windows.
+_SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def window_attention(
@@ -29,10 +32,12 @@ def window_attention(
         bias: (heads, slots, slots), added to the scaled scores.
     """
     pad = qkv.new_zeros(qkv.shape[1]) if pad is None else pad.to(qkv.dtype)
-    if backend == "triton" and not torch.onnx.is_in_onnx_export():
-        from swin_mm.ops.triton_attention import triton_attention
+    forced = backend == "triton" and not torch.onnx.is_in_onnx_export()
+    if forced or (backend == "auto" and dispatch.uses_triton(qkv)):
+        from swin_mm.ops.triton_attention import excess, triton_attention
 
-        return triton_attention(qkv, pad, bias, layout, scale)
+        if forced or not excess(qkv, bias):
+            return triton_attention(qkv, pad, bias, layout, scale)
     if torch.compiler.is_exporting():
         return _attend(qkv, pad, bias, layout, scale)
     return _Attention.apply(qkv, pad, bias, layout, scale)
@@ -40,7 +45,7 @@ def window_attention(
 
 def _strips(qkv: Tensor, bias: Tensor, layout: Layout) -> Iterator[tuple[Tensor, Tensor]]:
     """The index (windows, slots) and the additive mask of a cache-sized run of windows."""
-    step = strip_rows(qkv, qkv.shape[1] * bias.shape[1])
+    step = dispatch.strip_rows(qkv, qkv.shape[1] * bias.shape[1])
     parts = [slice(None)]
     if step is not None:
         parts = [slice(start, start + step) for start in range(0, len(layout.index), step)]
@@ -85,8 +90,8 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(qkv, pad, bias)
         ctx.layout, ctx.scale = layout, scale
-        # A mask that requires a gradient would turn the fused kernel off.
-        return _attend(qkv, pad, bias.detach(), layout, scale)
+        with sdpa_kernel(_SDPA):  # a mask that requires a gradient would turn the fused ones off
+            return _attend(qkv, pad, bias.detach(), layout, scale)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

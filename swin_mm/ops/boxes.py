@@ -8,6 +8,7 @@ import torchvision
 from torch import Tensor
 
 from swin_mm.ops import dispatch
+from swin_mm.ops.precision import constant
 
 _MAX_GROWTH = log(1000 / 16)  # of a side's logarithm in one step
 
@@ -15,29 +16,35 @@ _MAX_GROWTH = log(1000 / 16)  # of a side's logarithm in one step
 def apply_deltas(
     boxes: Tensor, deltas: Tensor, means: Sequence[float], stds: Sequence[float]
 ) -> Tensor:
-    """Move and resize (N, 4) boxes by R-CNN's (N, 4) normalised offsets."""
-    spread = torch.tensor([stds, means], dtype=deltas.dtype).to(deltas.device, non_blocking=True)
+    """Move and resize (..., 4) boxes by R-CNN's (..., 4) normalised offsets."""
+    spread = constant([stds, means], deltas)
     deltas = deltas * spread[0] + spread[1]
-    sides = boxes[:, 2:] - boxes[:, :2]
-    centres = (boxes[:, :2] + boxes[:, 2:]) * 0.5 + sides * deltas[:, :2]
-    half = sides * deltas[:, 2:].clamp(-_MAX_GROWTH, _MAX_GROWTH).exp() * 0.5
-    return torch.cat([centres - half, centres + half], dim=1)
+    (near, far), (shift, growth) = boxes.split(2, dim=-1), deltas.split(2, dim=-1)
+    sides = far - near
+    centres = (near + far) * 0.5 + sides * shift
+    half = sides * growth.clamp(-_MAX_GROWTH, _MAX_GROWTH).exp() * 0.5
+    return torch.cat([centres - half, centres + half], dim=-1)
 
 
 def clip(boxes: Tensor, image_size: Tensor) -> Tensor:
-    """Cut boxes at the border of an image of size (h, w)."""
-    return torch.minimum(boxes.clamp(min=0), image_size.flip(0).repeat(2).to(boxes.dtype))
+    """Cut boxes (..., N, 4) at the border of their image, of size (..., 2): h, w."""
+    limits = torch.cat([image_size.flip(-1)] * 2, dim=-1).unsqueeze(-2)
+    return torch.minimum(boxes.clamp(min=0), limits.to(boxes.dtype))
 
 
 def survivors(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int) -> Tensor:
     """The indices that NMS keeps, best first; at most `limit`, if positive."""
-    if not dispatch.plain_cpu(boxes):
+    if not (dispatch.plain_cpu(boxes) or dispatch.uses_triton(boxes)):
         keep = torchvision.ops.nms(boxes, scores, iou_threshold)
         return keep[:limit] if limit > 0 else keep
-    from swin_mm.ops.nms_kernel import first_survivors  # loads numba
-
     order = scores.argsort(descending=True, stable=True)
     most = min(limit, len(order)) if limit > 0 else len(order)
+    if dispatch.uses_triton(boxes):
+        from swin_mm.ops.triton import nms
+
+        return order[nms.first_survivors(boxes.detach()[order], float(iou_threshold), most)]
+    from swin_mm.ops.nms_kernel import first_survivors  # loads numba
+
     return order[first_survivors(boxes.detach()[order].numpy(), float(iou_threshold), most)]
 
 

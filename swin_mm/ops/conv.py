@@ -32,6 +32,16 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = 
     return out.relu_() if relu else out
 
 
+def pointwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    """`linear` in place of a 1×1 convolution, with the precision that the convolution would get."""
+    if not (dispatch.convolves_in_tf32(x) and x.numel()):
+        return linear(x, weight, bias, relu)
+    column = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)  # (1, C, pixels, 1)
+    out = F.conv2d(column, weight[..., None, None], bias)
+    out = out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
+    return out.relu_() if relu else out
+
+
 def is_3x3(conv: nn.Conv2d) -> bool:
     """Whether `conv` computes `conv3x3`."""
     geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation

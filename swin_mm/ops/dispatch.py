@@ -4,17 +4,21 @@ Costs are multiply-adds per pair of input and output channels, so they compare a
 """
 
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from swin_mm.log import warn
 from swin_mm.ops.host import shares_threads
+from swin_mm.ops.precision import compute_dtype
 
 LANES = 64  # channels that the CPU kernels handle at a time: eight AVX2 registers
 TOKEN_LANES = 32  # the same for the backbones' kernels; also a head's width
 MAX_THREADS = 32  # beyond it, a strip no longer gives every thread a matrix product
+TRITON_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 _STRIP = 1 << 20  # elements of a strip's widest tensor: it stays in a CPU's last-level cache
 _OWN_ROWS = 512  # with fewer, a thread spends its time on reading all of the weights
@@ -22,7 +26,9 @@ _SPARSE_ROWS = 384  # for each thread
 _TRANSFORM_COST = 40  # of moving one value into or out of Winograd's domain, in multiply-adds
 _WEIGHT_COST = 50  # of transforming and streaming the weights, in tiles
 _BAND_COST = 40  # of one value of a banded product, in multiply-adds
+_TF32_GAIN = 8  # over a GPU's float32 matmul
 _CPU_CALLS, _GPU_CALLS = 1e7, 1e10  # multiply-adds that fit in the time of ten operator calls
+_LAYERS = nn.Linear, nn.LayerNorm, nn.Conv2d, nn.GroupNorm, _BatchNorm, nn.SyncBatchNorm
 
 
 def exporting() -> bool:
@@ -79,11 +85,49 @@ def uses_kernels(x: Tensor, *channels: int) -> bool:
     )
 
 
+@cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """What our Triton kernels need and `device` lacks, if anything."""
+    if find_spec("triton") is None:
+        return "Triton, which is not installed (`pip install triton`)"
+    from swin_mm.ops.triton import obstacle
+
+    return obstacle(device)
+
+
+@cache
+def _has_triton(device: torch.device) -> bool:
+    if obstacle := triton_obstacle(device):
+        warn(f"running on torch's slower operators, as our GPU kernels need {obstacle}")
+    return not obstacle
+
+
+def uses_triton(x: Tensor) -> bool:
+    """Whether our Triton kernels can work on `x`."""
+    eager = x.is_cuda and not exporting()
+    return eager and x.dtype in TRITON_DTYPES and x.numel() > 0 and _has_triton(x.device)
+
+
+def triton_normalises(x: Tensor, norm: Any) -> bool:
+    """Whether our Triton kernel can stand in for the layer `norm`."""
+    plain = isinstance(norm, nn.LayerNorm) and norm.bias is not None
+    return plain and uses_triton(x) and is_stock(norm) and norm.normalized_shape == x.shape[-1:]
+
+
+def convolves_in_tf32(x: Tensor) -> bool:
+    """Whether `x` is float32 on a GPU, where convolutions default to TF32 and matmuls do not."""
+    return x.is_cuda and compute_dtype(x) == torch.float32
+
+
+def has_tensor_cores(x: Tensor) -> bool:
+    """Whether `x` is in half precision on a GPU, where even a sparse matmul is best done whole."""
+    return x.is_cuda and x.element_size() == 2 and not exporting()
+
+
 def is_stock(layer: Any) -> bool:
     """Whether a layer is just its parameters: no hook, adapter or subclass adds to it."""
-    kinds = nn.Linear, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, _BatchNorm, nn.SyncBatchNorm
     hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-    return not hooked and any(type(layer).forward is kind.forward for kind in kinds)
+    return not hooked and any(type(layer).forward is kind.forward for kind in _LAYERS)
 
 
 def fuses(x: Tensor, *layers: Any) -> bool:
@@ -136,7 +180,7 @@ def convolves_first(x: Tensor, size: tuple[int, ...], out_channels: int) -> bool
     if uses_kernels(x, out_channels):
         resampling = _BAND_COST * (9 * rows * columns + across + down)
     else:
-        resampling = 3 * (across * columns + down * rows)
+        resampling = 3 * (across * columns + down * rows) * _TF32_GAIN ** convolves_in_tf32(x)
     cost = batch * ((4.5 if rounds(x) else 9) * rows * columns + resampling / in_channels)
     cost += (_CPU_CALLS if x.device.type == "cpu" else _GPU_CALLS) / (in_channels * out_channels)
     return cost < min(_conv_costs(x, tuple(size), out_channels).values())

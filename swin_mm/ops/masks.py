@@ -1,7 +1,7 @@
 """Instance masks, pasted and encoded inside their boxes rather than on the whole image."""
 
 from collections.abc import Sequence
-from math import ceil, floor
+from math import ceil, floor, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from pycocotools import mask as coco_mask
 from torch import Tensor
 
-_STRIP = 1 << 20  # probabilities held at a time while one mask is pasted
+_STRIP, _GPU_STRIP = 1 << 20, 1 << 25  # probabilities held at a time while masks are pasted
 
 
 class MaskCrop(NamedTuple):
@@ -20,14 +20,23 @@ class MaskCrop(NamedTuple):
     pixels: np.ndarray  # (h, w) bool
 
 
-def _stretch(low: float, high: float, cells: int, size: int) -> tuple[int, Tensor]:
-    """The first pixel near a box's side, and the (pixels, cells) bilinear weights from there."""
-    first = min(max(floor(low) - 1, 0), size)
-    centres = torch.arange(first, max(min(ceil(high) + 1, size), first)) + 0.5
-    fraction = (centres - low) / (high - low)
+def _weights(pixels: Tensor, low: Tensor | float, high: Tensor | float, cells: int) -> Tensor:
+    """(..., pixels, cells): the bilinear weights that stretch a side from `low` to `high`."""
+    fraction = (pixels + 0.5 - low) / (high - low)
     fraction = fraction.masked_fill(fraction.isinf(), 0.5)  # mmdet's rule for a side of length 0
-    distance = (fraction * cells - 0.5)[:, None] - torch.arange(cells)
-    return first, (1 - distance.abs()).clamp(min=0)
+    distance = (fraction * cells - 0.5)[..., None] - torch.arange(cells, device=pixels.device)
+    return (1 - distance.abs()).clamp(min=0)
+
+
+def _stretch(low: float, high: float, cells: int, size: int) -> tuple[int, Tensor]:
+    """The first pixel near a box's side, and the (pixels, cells) weights from there."""
+    first = min(max(floor(low) - 1, 0), size)
+    pixels = torch.arange(first, max(min(ceil(high) + 1, size), first))
+    return first, _weights(pixels, low, high, cells)
+
+
+def _cut(probabilities: Tensor, threshold: float) -> Tensor:
+    return probabilities >= threshold if threshold >= 0 else (probabilities * 255).byte()
 
 
 @torch.no_grad()
@@ -45,28 +54,44 @@ def paste_masks(
         left, across = _stretch(x1, x2, grid.shape[1], size[1])
         wide = grid @ across.T  # (cells, w)
         strips = (rows @ wide for rows in down.split(_STRIP // max(len(across), 1) + 1))
-        pixels = [
-            strip >= threshold if threshold >= 0 else (strip * 255).byte() for strip in strips
-        ]
+        pixels = [_cut(strip, threshold) for strip in strips]
         crops.append(MaskCrop(left, top, torch.cat(pixels).numpy()))
     return crops
 
 
-def expand_masks(
-    crops: Sequence[MaskCrop],
-    size: Sequence[int],
-    dtype: type = bool,
-    device: torch.device | None = None,
+@torch.no_grad()
+def whole_masks(
+    probabilities: Tensor, boxes: Tensor, size: Sequence[int], threshold: float = 0.5
 ) -> Tensor:
-    """The crops as (N, H, W) masks of the whole image."""
-    shape = len(crops), *size
-    if device is None or device.type == "cpu":
-        masks = torch.from_numpy(np.zeros(shape, dtype))  # numpy's zeros are free until touched
-    else:
-        masks = torch.from_numpy(np.zeros((), dtype)).to(device).repeat(shape)
+    """`paste_masks` as (N, H, W) masks of the whole image, on the device of `boxes`."""
+    if not boxes.is_cpu:
+        return _paste_everywhere(probabilities.float(), boxes.float(), size, threshold)
+    masks = np.zeros(
+        (len(boxes), *size), bool if threshold >= 0 else np.uint8
+    )  # free until touched
+    crops = paste_masks(probabilities, boxes, size, threshold)
     for mask, (left, top, pixels) in zip(masks, crops, strict=True):
-        window = mask[top : top + pixels.shape[0], left : left + pixels.shape[1]]
-        window.copy_(torch.from_numpy(pixels), non_blocking=True)
+        mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    return torch.from_numpy(masks)
+
+
+def _paste_everywhere(
+    grids: Tensor, boxes: Tensor, size: Sequence[int], threshold: float
+) -> Tensor:
+    """A GPU prefers a few large matmuls to one for each box."""
+
+    def stretch(sides: Tensor, cells: int, length: int) -> Tensor:
+        (low, high), pixels = sides.split(1, dim=1), torch.arange(length, device=boxes.device)
+        near = (pixels >= low.floor() - 1) & (pixels < high.ceil() + 1)
+        return _weights(pixels, low, high, cells) * near[..., None]
+
+    masks = _cut(grids[:0], threshold).new_empty(len(boxes), *size)
+    down = stretch(boxes[:, 1::2], grids.shape[1], size[0])  # (N, H, cells)
+    with torch.autocast(boxes.device.type, enabled=False):
+        wide = grids @ stretch(boxes[:, ::2], grids.shape[2], size[1]).mT  # (N, cells, W)
+        parts = (x.split(_GPU_STRIP // prod(size) + 1) for x in (masks, down, wide))
+        for out, rows, columns in zip(*parts, strict=True):
+            out.copy_(_cut(rows @ columns, threshold))
     return masks
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swin_mm.ops import dispatch
+from swin_mm.ops.conv import pointwise_conv
 from swin_mm.ops.host import empty, parallel_for, pixels, scratch
 from swin_mm.ops.matmul import matmul, transposed
 
@@ -70,16 +71,30 @@ class _Resample(torch.autograd.Function):
         return _Resample.apply(grad, rows.T, columns.T, None), None, None, grad_base
 
 
+def _dense_resample(lines: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """`_Resample` by two matmuls, from (N · h, w, C) to (N, C, H, W)."""
+    channels = lines.shape[2]
+    # With the matrix expanded, bmm reads the map where it lies; matmul would transpose it.
+    wide = torch.bmm(columns.expand(len(lines), -1, -1), lines)
+    wide = wide.view(-1, rows.shape[1], len(columns) * channels)
+    out = torch.bmm(rows.expand(len(wide), -1, -1), wide)
+    return out.view(-1, len(rows), len(columns), channels).permute(0, 3, 1, 2)
+
+
 def upsample(x: Tensor, size: Any, align_corners: bool, base: Tensor | None = None) -> Tensor:
     """Resize `x` bilinearly to `size` and add `base`."""
-    if not dispatch.uses_kernels(x, x.shape[1]):
+    banded = dispatch.uses_kernels(x, x.shape[1])
+    if banded or dispatch.has_tensor_cores(x):
+        rows, columns = (
+            resize_matrix(source, target, align_corners, x.dtype, x.device)
+            for source, target in zip(x.shape[2:], size, strict=True)
+        )
+        if banded:
+            return _Resample.apply(x, rows, columns, base)
+        out = _dense_resample(x.permute(0, 2, 3, 1).flatten(0, 1), rows, columns)
+    else:
         out = F.interpolate(x, size, mode="bilinear", align_corners=align_corners)
-        return out if base is None else base + out
-    rows, columns = (
-        resize_matrix(source, target, align_corners, x.dtype, x.device)
-        for source, target in zip(x.shape[2:], size, strict=True)
-    )
-    return _Resample.apply(x, rows, columns, base)
+    return out if base is None else base + out
 
 
 def _tap_strips(lines: Tensor, channels: int) -> Iterator[tuple[slice, int, Tensor]]:
@@ -148,14 +163,11 @@ def add_upsampled_conv(base: Tensor, x: Tensor, weight: Tensor, align_corners: b
     if dispatch.uses_kernels(x, out_channels):
         base = base.contiguous(memory_format=torch.channels_last)
         return _AddUpsampledConv.apply(base, x, weight, rows, columns)
-    taps = F.linear(x.permute(0, 2, 3, 1), weight.permute(2, 3, 0, 1).reshape(-1, channels))
+    weight = weight.permute(2, 3, 0, 1).reshape(-1, channels)
+    taps = pointwise_conv(x.permute(0, 2, 3, 1), weight, None)
     # (N, h, w, dy, dx, C) -> (N * h * dy, w * dx, C)
     taps = taps.view(batch, height, width, 3, 3, out_channels).transpose(2, 3)
-    lines = taps.reshape(-1, 3 * width, out_channels)
-    # With the matrix expanded, bmm reads the map where it lies; matmul would transpose it.
-    wide = torch.bmm(columns.expand(len(lines), -1, -1), lines)
-    out = torch.bmm(rows.expand(batch, -1, -1), wide.reshape(batch, 3 * height, -1))
-    return base + out.view(batch, len(rows), len(columns), out_channels).permute(0, 3, 1, 2)
+    return base + _dense_resample(taps.reshape(-1, 3 * width, out_channels), rows, columns)
 
 
 def _pool_matrix(x: Tensor, axis: int, bins: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,17 @@ class _Axis:
         share, first = np.modf(self._resize(ramp, length).numpy().reshape(-1, 1))
         cells = np.minimum(first.astype(np.int64) + np.arange(2), source - 1)
         return cells, np.hstack([1 - share, share]).astype(np.float32)
+
+
+@lru_cache(maxsize=8)
+def _taps_on(device: torch.device, axis: _Axis, source: int) -> tuple[Tensor, Tensor]:
+    cells, weights = (torch.from_numpy(part).contiguous() for part in axis.taps(source))
+    return cells.int().to(device, non_blocking=True), weights.to(device, non_blocking=True)
+
+
+def _triton_inputs(logits: Tensor, rows: _Axis, columns: _Axis) -> tuple[Any, Any, Any]:
+    device, (height, width) = logits.device, logits.shape[2:]
+    return logits, _taps_on(device, rows, height), _taps_on(device, columns, width)
 
 
 def _uses_kernel(logits: Tensor) -> bool:
@@ -156,6 +168,10 @@ def resize_argmax(logits: Tensor, size: tuple[int, int], **steps: Any) -> Tensor
     """
     rows, columns = _axes(size, **steps)
     images = widened(logits).reshape(-1, *logits.shape[-3:])
+    if dispatch.uses_triton(images):
+        from swin_mm.ops.triton import pixels
+
+        return pixels.argmax(*_triton_inputs(images, rows, columns)).view(*logits.shape[:-3], *size)
     labels = logits.new_empty((len(images), *size), dtype=torch.long)
     with torch.autocast(logits.device.type, enabled=False):
         for image, out in zip(images, labels, strict=True):
@@ -175,6 +191,15 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, logits: Tensor, labels: Tensor, pixel_weights: Tensor, align_corners: bool
     ) -> tuple[Tensor, Tensor]:
         rows, columns = _axes((labels.shape[1], labels.shape[2]), align_corners=align_corners)
+        if dispatch.uses_triton(logits):
+            from swin_mm.ops.triton import pixels
+
+            inputs = *_triton_inputs(logits, rows, columns), labels, pixel_weights
+            summed, predicted, wide = pixels.cross_entropy(*inputs)
+            sides = logits.shape[3], columns.size
+            across = resize_matrix(*sides, align_corners, logits.dtype, logits.device)
+            ctx.save_for_backward(wide @ across)
+            return summed, predicted
         gradient, predicted = torch.zeros_like(logits), labels.new_empty(labels.shape)
         ctx.save_for_backward(gradient)
         # The kernel checks no index, so a label that is no class goes to torch, which says so.

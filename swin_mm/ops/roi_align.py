@@ -1,7 +1,8 @@
 """Average RoIAlign with half-pixel alignment, of feature pyramids and of instance masks.
 
 A bin's value is a weighted sum of pixels, and the weights are the product of one set for each
-axis. On a CPU we gather whole channels-last pixels by those weights; elsewhere torchvision runs.
+axis. We gather whole channels-last pixels by those weights, on a GPU with a Triton kernel.
+Where neither can run, torchvision does.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from swin_mm.ops import dispatch, host
 from swin_mm.ops.precision import widened
 
 _CACHED_VALUES = 1 << 21  # pooled at a time, in memory that the allocator hands out again
+_FLOAT_MASKS = 32  # held at a time on a GPU
 _TIE = 2e-4  # a mask's bin this near one half may round to either side
 
 
@@ -146,6 +148,10 @@ def roi_align(
     `scales` takes image pixels to each map's. Coordinates never drop below float32.
     """
     rois = rois.to(torch.promote_types(maps[0].dtype, torch.float32))
+    if dispatch.uses_triton(rois) and not torch.are_deterministic_algorithms_enabled():
+        from swin_mm.ops.triton.roi_align import RoIAlign
+
+        return RoIAlign.apply(rois, levels, (scales, size, sampling_ratio), *maps)
     if rois.is_cpu and not dispatch.exporting():
         # A diverged model's boxes are not finite. They pool nothing.
         rois = torch.where(rois.isfinite().all(dim=1, keepdim=True), rois, 0)
@@ -175,13 +181,12 @@ def _matrix(sides: Tensor, bins: int, size: int) -> tuple[slice, Tensor]:
 
 def _sampled(masks: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int]) -> Tensor:
     """`crop_masks` by torchvision, which needs whole masks as floats: so a few at a time."""
-    out = boxes.new_empty(len(boxes), 1, *size)
-    for group in owners.unique().split(2 if boxes.is_cpu else 32):
-        chosen = torch.isin(owners, group).nonzero()[:, 0]
-        parts = masks[group][:, None], torch.searchsorted(group, owners[chosen])[:, None], chosen
-        images, image, chosen = (part.to(boxes.device, non_blocking=True) for part in parts)
-        rois = torch.cat([image, boxes[chosen]], dim=1)
-        out[chosen] = torchvision.ops.roi_align(images.to(boxes.dtype), rois, size, aligned=True)
+    out = boxes.new_zeros(len(boxes), 1, *size)
+    for start in range(0, len(masks), _FLOAT_MASKS):
+        images = masks[start : start + _FLOAT_MASKS, None].to(boxes.device, non_blocking=True)
+        rois = torch.cat([owners[:, None] - start, boxes], dim=1)
+        own = (rois[:, :1] >= 0) & (rois[:, :1] < len(images))  # an empty box pools zeros
+        out += torchvision.ops.roi_align(images.to(boxes.dtype), rois * own, size, aligned=True)
     return out[:, 0]
 
 
@@ -193,7 +198,7 @@ def crop_masks(masks: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int]
     Values fall on the same side of one half as torchvision's, so binary targets are identical.
     """
     if not boxes.is_cpu:
-        return _sampled(masks, boxes, owners.cpu(), size)
+        return _sampled(masks, boxes, owners, size)
     out = boxes.new_empty(len(boxes), *size)
     for owner in owners.unique().tolist():
         chosen, mask = owners == owner, masks[owner]
@@ -201,5 +206,7 @@ def crop_masks(masks: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int]
         columns, across = _matrix(boxes[chosen, ::2], size[1], mask.shape[1])
         out[chosen] = down.contiguous() @ mask[rows, columns].to(boxes.dtype) @ across.mT
     tied = ((out - 0.5).abs() < _TIE).flatten(1).any(dim=1)
-    out[tied] = _sampled(masks, boxes[tied], owners[tied], size)
+    for owner in owners[tied].unique().tolist():
+        chosen = tied & (owners == owner)
+        out[chosen] = _sampled(masks[owner, None], boxes[chosen], owners[chosen] * 0, size)
     return out

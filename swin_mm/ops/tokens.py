@@ -1,13 +1,16 @@
 """Per-token layers on (tokens, channels): less memory traffic, fewer saved activations."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin_mm.ops.dispatch import exporting, is_stock, strip_rows
+from swin_mm.ops import dispatch
+from swin_mm.ops.conv import pointwise_conv
+from swin_mm.ops.precision import widened
 
 
 def kept_images(x: Tensor, drop: float) -> Tensor:
@@ -19,7 +22,7 @@ def kept_images(x: Tensor, drop: float) -> Tensor:
 
 def in_strips(function: Callable[[Tensor], Tensor], tokens: Tensor, width: int) -> Tensor:
     """Apply a per-token `function`, whose widest intermediate has `width` channels."""
-    rows = strip_rows(tokens, width)
+    rows = dispatch.strip_rows(tokens, width)
     # Below about a thousand rows, reading the weights again costs more than the cache saves.
     strips = 1 if rows is None else len(tokens) // max(rows, 1024)
     if strips <= 1:
@@ -41,39 +44,74 @@ def by_position(parameter: Tensor) -> Tensor:
     return parameter.unflatten(-1, (-1, 4)).mT.flatten(-2)
 
 
-def linear(layer: Any, tokens: Tensor) -> Tensor:
+def project(layer: Any, tokens: Tensor) -> Tensor:
     """Apply a linear layer or a 1×1 convolution."""
-    if is_stock(layer):
-        return F.linear(tokens, layer.weight.flatten(1), layer.bias)
-    return layer(tokens[..., None, None] if layer.weight.dim() == 4 else tokens).flatten(1)
+    convolves = layer.weight.dim() == 4
+    if not dispatch.is_stock(layer):
+        return layer(tokens[..., None, None] if convolves else tokens).flatten(1)
+    apply = pointwise_conv if convolves and dispatch.convolves_in_tf32(tokens) else F.linear
+    return apply(tokens, layer.weight.flatten(1), layer.bias)
 
 
-def linear_after(cheap: Callable[..., Tensor], inputs: tuple[Tensor, ...], layer: Any) -> Tensor:
-    """`linear(layer, cheap(*inputs))`, computing `cheap` again in the backward pass."""
-    if not torch.is_grad_enabled() or exporting() or not is_stock(layer):
-        return linear(layer, cheap(*inputs))
-    return _LinearAfter.apply(cheap, layer.weight.flatten(1), layer.bias, *inputs)
+class Cheap(NamedTuple):
+    """A function whose output costs less to compute again than to keep."""
+
+    forward: Callable[..., Tensor]
+    backward: Callable[..., tuple[Tensor, ...]]  # (grad, *inputs) to (output, *their gradients)
 
 
-class _LinearAfter(torch.autograd.Function):
+GELU = Cheap(F.gelu, lambda grad, x: (F.gelu(x), torch.ops.aten.gelu_backward(grad, x)))
+RELU6 = Cheap(
+    F.relu6, lambda grad, x: (F.relu6(x), torch.ops.aten.hardtanh_backward(grad, x, 0, 6))
+)
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def _layer_norm_backward(grad: Tensor, *inputs: Tensor, eps: float) -> tuple[Tensor, ...]:
+    leaves = [widened(tensor).detach().requires_grad_() for tensor in inputs]
+    with torch.enable_grad():
+        out = _layer_norm(*leaves, eps=eps)
+    return out, *torch.autograd.grad(out, leaves, grad)
+
+
+def project_normed(norm: Any, layer: Any, tokens: Tensor, kernels: bool) -> Tensor:
+    """`layer(norm(tokens))` for a LayerNorm, by our Triton kernel if it is allowed and can."""
+    if not (dispatch.is_stock(norm) and dispatch.is_stock(layer)):
+        return layer(norm(tokens))
+    passes: tuple[Callable, Callable] = _layer_norm, _layer_norm_backward
+    if kernels and dispatch.triton_normalises(tokens, norm):
+        from swin_mm.ops.triton import layer_norm
+
+        passes = layer_norm.forward, layer_norm.backward
+    cheap = Cheap(*(partial(function, eps=norm.eps) for function in passes))
+    return project_after(cheap, (tokens, norm.weight, norm.bias), layer)
+
+
+def project_after(cheap: Cheap, inputs: tuple[Tensor, ...], layer: Any) -> Tensor:
+    """`project(layer, cheap(*inputs))`, computing `cheap` again in the backward pass."""
+    plain = dispatch.is_stock(layer) and not dispatch.exporting()
+    in_tf32 = layer.weight.dim() == 4 and dispatch.convolves_in_tf32(inputs[0])
+    if in_tf32 or not (plain and torch.is_grad_enabled()):
+        return project(layer, cheap.forward(*inputs))
+    return _ProjectAfter.apply(cheap, layer.weight.flatten(1), layer.bias, *inputs)
+
+
+class _ProjectAfter(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, cheap: Callable, weight: Tensor, bias: Tensor | None, *inputs: Tensor
+        ctx: Any, cheap: Cheap, weight: Tensor, bias: Tensor | None, *inputs: Tensor
     ) -> Tensor:
-        device = weight.device.type
         ctx.cheap = cheap
-        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         ctx.save_for_backward(weight, *inputs)
-        return F.linear(cheap(*inputs), weight, bias)
+        return F.linear(cheap.forward(*inputs), weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *inputs = ctx.saved_tensors
-        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-        with torch.enable_grad(), torch.autocast(*ctx.autocast):
-            hidden = ctx.cheap(*inputs)
-        grad_weight = grad.T @ hidden.to(grad.dtype) if ctx.needs_input_grad[1] else None
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        grad_inputs = torch.autograd.grad(hidden, inputs, grad @ weight.to(grad.dtype))
-        return None, grad_weight, grad_bias, *grad_inputs
+        (weight, *inputs), (_, of_weight, of_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        hidden, *grad_inputs = ctx.cheap.backward(grad @ weight.to(grad.dtype), *inputs)
+        grad_weight = grad.T @ hidden.to(grad.dtype) if of_weight else None
+        return None, grad_weight, grad.sum(0) if of_bias else None, *grad_inputs

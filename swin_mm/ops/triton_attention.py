@@ -1,7 +1,6 @@
 """Fused window attention as torch operators, which compilers and `torch.export` see whole."""
 
-from functools import cache
-from importlib.util import find_spec
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -9,49 +8,45 @@ import torch
 from torch import Tensor
 
 from swin_mm.errors import UserError
+from swin_mm.ops import dispatch
 from swin_mm.ops.windows import Layout
 
 MAX_DEPTH = 128  # channels a head
 MAX_WINDOW = 16
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+
+def excess(qkv: Tensor, bias: Tensor) -> str | None:
+    """Which of the kernel's limits these operands exceed, if any."""
+    depth, slots = qkv.shape[1] // (3 * bias.shape[0]), bias.shape[1]
+    if qkv.dtype not in dispatch.TRITON_DTYPES:
+        return f"computes in float32, bfloat16 or float16, not {qkv.dtype}"
+    if depth > MAX_DEPTH:
+        return f"takes at most {MAX_DEPTH} channels a head, not {depth}"
+    if slots > MAX_WINDOW**2:
+        return f"takes a window_size of at most {MAX_WINDOW}, not {round(slots**0.5)}"
+    return None
 
 
 def triton_attention(
     qkv: Tensor, pad: Tensor, bias: Tensor, layout: Layout, scale: float
 ) -> Tensor:
     """`window_attention` in one kernel: products in `qkv`'s dtype, all else in float32."""
-    depth, slots = qkv.shape[1] // (3 * bias.shape[0]), bias.shape[1]
-    if qkv.dtype not in _DTYPES:
-        raise _refusal(f"computes in float32, bfloat16 or float16, not {qkv.dtype}")
-    if depth > MAX_DEPTH:
-        raise _refusal(f"takes at most {MAX_DEPTH} channels a head, not {depth}")
-    if slots > MAX_WINDOW**2:
-        raise _refusal(f"takes a window_size of at most {MAX_WINDOW}, not {round(slots**0.5)}")
-    pad, bias = pad.to(qkv.dtype), bias.float()
-    return attention(qkv, pad, bias, layout.index, layout.groups, scale, layout.penalty)[0]
+    if cause := excess(qkv, bias):
+        raise _refusal(cause)
+    run = attention if dispatch.exporting() else _Attention.apply
+    return run(qkv, pad, bias.float(), layout.index, layout.groups, scale, layout.penalty)[0]
 
 
 def _refusal(cause: str) -> UserError:
     return UserError(f"attention='triton' {cause}; attention='auto' works everywhere")
 
 
-@cache
 def _kernels(device: torch.device) -> ModuleType:
-    if find_spec("triton") is None:
-        raise _refusal("needs Triton, which is not installed (`pip install triton`)")
-    from swin_mm.ops import triton_kernels
+    if obstacle := dispatch.triton_obstacle(device):
+        raise _refusal(f"needs {obstacle}")
+    import swin_mm.ops.triton.attention as kernels
 
-    if triton_kernels.INTERPRETED:
-        return triton_kernels
-    if device.type != "cuda":
-        raise _refusal(
-            f"needs a CUDA device, not '{device}' (or, to debug, Python started with "
-            "TRITON_INTERPRET=1)"
-        )
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        name = torch.cuda.get_device_name(device)
-        raise _refusal(f"needs compute capability 8.0 or later, which the {name} lacks")
-    return triton_kernels
+    return kernels
 
 
 def _empty_results(
@@ -61,8 +56,7 @@ def _empty_results(
     return out, bias.new_empty(index.shape[0], *bias.shape[:2])
 
 
-@torch.library.custom_op("swin_mm::window_attention", mutates_args=())
-def attention(
+def _forward(
     qkv: Tensor,
     pad: Tensor,
     bias: Tensor,
@@ -77,8 +71,7 @@ def attention(
     return results
 
 
-@torch.library.custom_op("swin_mm::window_attention_backward", mutates_args=())
-def attention_backward(
+def _backward(
     grad: Tensor,
     qkv: Tensor,
     pad: Tensor,
@@ -103,13 +96,31 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.scale, ctx.penalty = inputs
     ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = attention_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.penalty)
-    return *gradients, None, None, None, None
+def _differentiate(backward: Any, ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    return *backward(grad, *ctx.saved_tensors, ctx.scale, ctx.penalty), None, None, None, None
 
 
+class _Attention(torch.autograd.Function):
+    """The operators without their dispatch, which takes longer than a small kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        _save(ctx, inputs, results := _forward(*inputs))
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        return _differentiate(_backward, ctx, grad, _)
+
+
+attention = torch.library.custom_op("swin_mm::window_attention", _forward, mutates_args=())
+attention_backward = torch.library.custom_op(
+    "swin_mm::window_attention_backward", _backward, mutates_args=()
+)
 attention.register_fake(_empty_results)
-attention.register_autograd(_differentiate, setup_context=_save)
+attention.register_autograd(partial(_differentiate, attention_backward), setup_context=_save)
 attention_backward.register_fake(_empty_gradients)

@@ -49,7 +49,7 @@ def build_optimizer(runner: Runner, config: dict[str, Any]) -> OptimWrapper:
     paramwise = config.get("paramwise_cfg") or {}
     _refuse_unmatched_keys(runner.network, paramwise.get("custom_keys", {}))
     wrapper = build_optim_wrapper(runner.network, config)
-    _merge_groups(wrapper.optimizer)
+    merge_groups(wrapper.optimizer)
     return wrapper
 
 
@@ -63,7 +63,7 @@ def _refuse_unmatched_keys(model: nn.Module, custom_keys: dict[str, Any]) -> Non
             )
 
 
-def _merge_groups(optimizer: torch.optim.Optimizer) -> None:
+def merge_groups(optimizer: torch.optim.Optimizer) -> None:
     """mmengine makes a group of each parameter, and a fused kernel takes one group at a time."""
     merged: dict[str, dict[str, Any]] = {}
     for group in optimizer.param_groups:

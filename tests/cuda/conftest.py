@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from swin_mm.ops import dispatch
+
 
 @pytest.fixture
 def cuda():
@@ -10,15 +12,20 @@ def cuda():
     if not torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("needs a CUDA device")
     torch.set_float32_matmul_precision("highest")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
         yield torch.device("cuda")
     torch.set_float32_matmul_precision("highest")  # a test may have changed it
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
     """Where the kernels run: on the CPU under TRITON_INTERPRET=1, or else on the GPU."""
     torch.manual_seed(0)
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        return torch.device("cpu")
-    return request.getfixturevalue("cuda")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return request.getfixturevalue("cuda")
+
+    def uses_triton(x):
+        return not dispatch.exporting() and x.dtype in dispatch.TRITON_DTYPES and x.numel() > 0
+
+    monkeypatch.setattr(dispatch, "uses_triton", uses_triton)
+    return torch.device("cpu")

@@ -16,7 +16,7 @@ BOXES = [[8, 12, 70, 60], [60, 40, 150, 120], [20, 80, 56, 118]]
 TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.1}
 
 pytestmark = [
-    pytest.mark.parametrize("attention", ["auto", "triton"]),
+    pytest.mark.parametrize("attention", ["auto", "torch"]),
     pytest.mark.parametrize("name", [f"{x}_{y}-t" for x in HEADS for y in ("swin", "shuffle")]),
 ]
 

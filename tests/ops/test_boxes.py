@@ -26,4 +26,4 @@ def test_nms_equals_torchvisions_with_ties_and_empty_boxes(count, threshold, lim
 def test_the_highest_scores_are_those_of_a_whole_sort(values, count):
     scores = torch.tensor(values, dtype=torch.float32)
     expected = scores.sort(descending=True, stable=True).indices[: count if count > 0 else None]
-    assert _highest(scores, count)[1].equal(expected)
+    assert _highest(scores[None], count)[0].equal(expected)

@@ -7,7 +7,7 @@ from mmdet.models.roi_heads.mask_heads.fcn_mask_head import _do_paste_mask
 from pycocotools import mask as coco_mask
 
 from swin_mm.ops import masks
-from swin_mm.ops.masks import MaskCrop, encode_mask, expand_masks, paste_masks
+from swin_mm.ops.masks import MaskCrop, encode_mask, paste_masks, whole_masks
 
 SIZE = (61, 90)
 BOXES = [
@@ -22,8 +22,10 @@ BOXES = [
 
 
 @pytest.mark.parametrize("threshold", [0.5, 0.2, -1])
-def test_pastes_as_mmdet_does(threshold, monkeypatch):
+@pytest.mark.parametrize("paste", [whole_masks, masks._paste_everywhere], ids=["CPU", "GPU"])
+def test_pastes_as_mmdet_does(paste, threshold, monkeypatch):
     monkeypatch.setattr(masks, "_STRIP", 500)
+    monkeypatch.setattr(masks, "_GPU_STRIP", 12_000)
     torch.manual_seed(0)
     boxes, probabilities = torch.tensor(BOXES), torch.rand(len(BOXES), 28, 28)
     expected = torch.zeros(len(boxes), *SIZE)
@@ -31,19 +33,20 @@ def test_pastes_as_mmdet_does(threshold, monkeypatch):
         pasted, window = _do_paste_mask(grid[None, None], box[None], *SIZE)
         image[window] = pasted[0].nan_to_num()
     with torch.autocast("cpu"):
-        crops = paste_masks(probabilities, boxes, SIZE, threshold)
+        found = paste(probabilities, boxes, SIZE, threshold)
+    assert found.dtype == (torch.uint8 if threshold < 0 else torch.bool)
     if threshold < 0:
-        assert (expand_masks(crops, SIZE, np.uint8) - (expected * 255 - 0.5)).abs().max() < 0.51
+        assert (found - (expected * 255 - 0.5)).abs().max() < 0.51
     else:
         clear = (expected - threshold).abs() > 1e-5
-        assert torch.equal(expand_masks(crops, SIZE)[clear], (expected >= threshold)[clear])
+        assert torch.equal(found[clear], (expected >= threshold)[clear])
 
 
 def test_a_box_outside_the_image_has_an_empty_mask():
     boxes = torch.tensor([[100.0, 5, 120, 20], [-30, -30, -10, -10]])
     crops = paste_masks(torch.ones(2, 28, 28), boxes, SIZE)
     assert [coco_mask.area(encode_mask(crop, SIZE)) for crop in crops] == [0, 0]
-    assert not expand_masks(crops, SIZE).any()
+    assert not whole_masks(torch.ones(2, 28, 28), boxes, SIZE).any()
 
 
 @given(

@@ -52,6 +52,7 @@ class Backbone(Workload):
         model += f"-{settings.model_size}"
         config = model_config(model, stock=library != "swin_mm", attention=settings.attention)
         config.model.backbone.drop_path_rate = 0
+        torch.backends.cudnn.benchmark = False
         self.comparable = library in ("swin_mm", "stock") and "Shuffle" not in name
         if library in ("swin_mm", "stock"):
             self.module = build(config.model.backbone, self.device)

@@ -1,5 +1,6 @@
 """Runs each contender in a process of its own, so that its peak memory is its own."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -51,6 +52,8 @@ class Workload:
 
     def seconds(self) -> float:
         clock = time.process_time if self.settings.cpu_time else time.perf_counter
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
         start = clock()
         self.run()
         if self.device.type == "cuda":
@@ -58,14 +61,16 @@ class Workload:
         return clock() - start
 
     def peak_mib(self) -> float:
-        """The whole process's peak, or on a GPU that of its tensors."""
+        """The whole process's peak, or on a GPU that of its tensors in the last call."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 2**20
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
-_workload: Workload
+_workload: Workload | None
+_GPU_WARM_UPS = 5
+_idle: list[ProcessPoolExecutor] = []
 
 
 def _create(make: Callable[[Settings, str], Workload], settings: Settings, name: str) -> None:
@@ -74,6 +79,15 @@ def _create(make: Callable[[Settings, str], Workload], settings: Settings, name:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # libraries' logs
     torch.set_num_threads(settings.threads)
     _workload = make(settings, name)
+    for _ in range(_GPU_WARM_UPS * (settings.device == "cuda")):  # all sides compile at once
+        _workload.seconds()
+
+
+def _clear() -> None:
+    global _workload
+    _workload = None
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _call(method: str, *arguments: Any) -> Any:
@@ -81,7 +95,10 @@ def _call(method: str, *arguments: Any) -> Any:
 
 
 class Contender:
-    """A workload in another process. Several can be starting at once."""
+    """A workload in another process. Several can be starting at once.
+
+    On a GPU, where peak memory can be reset, the process then serves the next workload.
+    """
 
     def __init__(
         self, make: Callable[[Settings, str], Workload], settings: Settings, name: str
@@ -89,7 +106,8 @@ class Contender:
         # A direct child would inherit this process's record of peak memory.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([])
-        self.pool = ProcessPoolExecutor(1, context)
+        self.pool = _idle.pop() if _idle else ProcessPoolExecutor(1, context)
+        self.reusable = settings.device == "cuda"
         self.started: Future = self.pool.submit(_create, make, settings, name)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -97,4 +115,8 @@ class Contender:
         return self.pool.submit(_call, method, *arguments).result()
 
     def close(self) -> None:
-        self.pool.shutdown()
+        if self.reusable:
+            self.pool.submit(_clear).result()
+            _idle.append(self.pool)
+        else:
+            self.pool.shutdown()

@@ -16,6 +16,7 @@ from torch import Tensor
 from benchmarks.harness import Settings, Workload
 from swin_mm.openmmlab.config import load_config, task_of
 from swin_mm.training.heap import keeping_freed_memory
+from swin_mm.training.optimizer import merge_groups
 
 DETECTION_SIZE, SEGMENTATION_SIZE = (800, 1216), (512, 512)
 _GAINS = {
@@ -100,6 +101,7 @@ class _WholeModel(Workload):
         super().__init__(settings, name)
         model = f"{head}_swin-{settings.model_size}"
         self.config = model_config(model, stock=name != "swin_mm", attention=settings.attention)
+        torch.backends.cudnn.benchmark = self.config.env_cfg.get("cudnn_benchmark", False)
         self.semantic = task_of(self.config) == "semantic"
         self.enlarge(1)
         if self.semantic:
@@ -177,6 +179,8 @@ class TrainingStep(_WholeModel):
             self.config.optim_wrapper.optimizer.fused = True
             self.lifelong.enter_context(keeping_freed_memory(self.device))
         self.optimizer = build_optim_wrapper(self.model, self.config.optim_wrapper)
+        if name == "swin_mm":
+            merge_groups(self.optimizer.optimizer)
         self.losses: list[dict[str, Tensor]] = []
 
     def run(self) -> None:

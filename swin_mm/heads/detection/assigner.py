@@ -1,4 +1,4 @@
-"""Matching anchors to objects."""
+"""Matching anchors and proposals to objects."""
 
 from typing import Any
 
@@ -10,7 +10,27 @@ from torch import Tensor
 from swin_mm.ops.boxes import best_overlaps
 
 
-class AnchorAssigner(assigners.MaxIoUAssigner):
+class MaxIoUAssigner(assigners.MaxIoUAssigner):
+    """mmdet's rules for all objects at once. Its own loop waits for a GPU twice for each."""
+
+    def assign_wrt_overlaps(self, overlaps: Tensor, gt_labels: Tensor) -> assigners.AssignResult:
+        if not (
+            overlaps.numel() and self.gt_max_assign_all and isinstance(self.neg_iou_thr, float)
+        ):
+            return super().assign_wrt_overlaps(overlaps, gt_labels)
+        best, nearest = overlaps.max(dim=0)  # of (objects, boxes); ignored boxes hold -1
+        background = (best >= 0) & (best < self.neg_iou_thr)
+        matches = torch.where(best >= self.pos_iou_thr, nearest + 1, background.long() - 1)
+        if self.match_low_quality:  # each object claims its best boxes, and the last claim holds
+            tops = overlaps.amax(dim=1, keepdim=True)
+            claims = (overlaps == tops) & (tops >= self.min_pos_iou)
+            claimed, from_end = claims.flip(0).max(dim=0)
+            matches = torch.where(claimed, len(overlaps) - from_end, matches)
+        labels = torch.where(matches > 0, gt_labels[(matches - 1).clamp(min=0)], -1)
+        return assigners.AssignResult(len(overlaps), matches, best, labels)
+
+
+class AnchorAssigner(MaxIoUAssigner):
     """mmdet's rules, run on the few anchors that overlap an object enough for any to apply.
 
     The rest are background, so the matrix of all anchors against all objects is never built.
@@ -42,3 +62,9 @@ class AnchorAssigner(assigners.MaxIoUAssigner):
         matches = near.new_zeros(len(anchors)).index_copy_(0, near, found.gt_inds)
         labels = near.new_full((len(anchors),), -1).index_copy_(0, near, found.labels)
         return assigners.AssignResult(len(objects), matches, best, labels)
+
+
+def accelerate_assigner(assigner: Any, ours: type = MaxIoUAssigner) -> None:
+    """Turn mmdet's own `MaxIoUAssigner` into ours, in place."""
+    if type(assigner) is assigners.MaxIoUAssigner:
+        assigner.__class__ = ours

@@ -9,7 +9,6 @@ from mmdet.models.task_modules.coders import DeltaXYWHBBoxCoder
 from torch import Tensor
 
 from swin_mm.errors import UserError
-from swin_mm.ops import dispatch
 from swin_mm.ops.boxes import apply_deltas, clip, survivors
 from swin_mm.ops.precision import widened
 
@@ -31,7 +30,7 @@ def suppress(
     plain = nms.get("type", "nms") == "nms" and known.issuperset(nms)
     if torch.compiler.is_exporting() and not plain:
         raise UserError(f"Only plain NMS can be exported, not {dict(nms)}. Change test_cfg.")
-    if plain and (torch.compiler.is_exporting() or dispatch.plain_cpu(boxes)):
+    if plain:
         if not nms.get("class_agnostic"):  # move the groups apart, as mmcv does
             span = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1  # there may be none
             boxes = boxes + (groups.to(boxes.dtype) * span)[:, None]

@@ -1,8 +1,8 @@
 """Whole detectors, whose prediction is written once for mmdet's API, tiling and export."""
 
+from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from mmdet.models import detectors
 from mmdet.structures import DetDataSample, SampleList
@@ -13,8 +13,11 @@ from swin_mm.errors import UserError
 from swin_mm.heads.detection.roi_heads import CascadeRoIHead, StandardRoIHead
 from swin_mm.heads.detection.rpn import RPNHead
 from swin_mm.ops.host import recycling
-from swin_mm.ops.masks import encode_mask, expand_masks, paste_masks
+from swin_mm.ops.masks import encode_mask, paste_masks, whole_masks
+from swin_mm.ops.precision import constant, widened
 from swin_mm.registry import MODELS
+
+type Found = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class FastDetector(detectors.TwoStageDetector):
@@ -33,11 +36,9 @@ class FastDetector(detectors.TwoStageDetector):
             and self.roi_head.can_detect
         )
 
-    @torch.no_grad()
-    @recycling()
     def detect(
         self, inputs: Tensor, image_size: Tensor, scale: Tensor, min_score: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    ) -> Found:
         """The objects in one image, best first, by tensor operations that trace at any size.
 
         Args:
@@ -54,10 +55,19 @@ class FastDetector(detectors.TwoStageDetector):
             raise UserError("`detect` covers only swin_mm's usual R-CNN heads. Call `predict`.")
         if len(inputs) != 1:
             raise UserError(f"`detect` takes one image, not {len(inputs)}. Call it for each.")
-        x, rpn = self.extract_feat(inputs), self.rpn_head
-        proposals, _ = rpn.propose(*rpn(x), image_size, rpn.test_cfg)
-        boxes, scores, labels, masks = self.roi_head.detect(x, proposals, image_size, min_score)
-        return boxes / scale.repeat(2), scores, labels, masks
+        return self._detect_each(inputs, image_size[None], scale[None], min_score)[0]
+
+    @torch.no_grad()
+    @recycling()
+    def _detect_each(
+        self, inputs: Tensor, sizes: Tensor, scales: Tensor, min_score: Tensor | None = None
+    ) -> list[Found]:
+        x, rpn, found = self.extract_feat(inputs), self.rpn_head, []
+        for i, (proposals, _) in enumerate(rpn.propose(*rpn(x), sizes, rpn.test_cfg)):
+            pyramid = [level[i : i + 1] for level in x]
+            boxes, *rest = self.roi_head.detect(pyramid, proposals, sizes[i], min_score)
+            found.append((boxes / scales[i].repeat(2), *rest))
+        return found
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Any]:
         """As mmdet's, which copies every mask of the batch to give the RPN a single class."""
@@ -75,31 +85,37 @@ class FastDetector(detectors.TwoStageDetector):
         self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
     ) -> SampleList:
         """As mmdet's, but each image runs without the padding that its batch added."""
-        for inputs, sample in zip(batch_inputs.split(1), batch_data_samples, strict=True):
-            height, width = sample.get("pad_shape", inputs.shape[2:])[:2]
-            inputs = inputs[..., :height, :width]
-            if rescale and self.can_detect and sample.get("proposals") is None:
-                self.add_pred_to_datasample([sample], [self._instances(inputs, sample)])
-            else:
-                super().predict(inputs, [sample], rescale)
+
+        def kind(i: int) -> tuple:
+            """A GPU takes neighbours of one kind together; a CPU's cache prefers one image."""
+            sample = batch_data_samples[i]
+            ours = rescale and self.can_detect and sample.get("proposals") is None
+            size = sample.get("pad_shape", batch_inputs.shape[2:])[:2]
+            return ours, *size, i * batch_inputs.is_cpu
+
+        for (ours, height, width, _), group in groupby(range(len(batch_inputs)), kind):
+            run = slice((indices := list(group))[0], indices[-1] + 1)
+            inputs, samples = batch_inputs[run, :, :height, :width], batch_data_samples[run]
+            if not ours:
+                super().predict(inputs, samples, rescale)
+                continue
+            facts = [(s.img_shape[:2], s.scale_factor) for s in samples]
+            found = self._detect_each(inputs, *constant(facts, widened(inputs[:0])).unbind(1))
+            instances = list(map(self._instances, found, samples, strict=True))
+            self.add_pred_to_datasample(samples, instances)
         return batch_data_samples
 
-    def _instances(self, inputs: Tensor, sample: DetDataSample) -> InstanceData:
-        image_size, scale = (
-            torch.tensor(pair, dtype=torch.float32, device=inputs.device)
-            for pair in (sample.img_shape[:2], sample.scale_factor)
-        )
-        boxes, scores, labels, probabilities = self.detect(inputs, image_size, scale)
-        found: dict[str, Any] = {"bboxes": boxes, "scores": scores, "labels": labels}
+    def _instances(self, found: Found, sample: DetDataSample) -> InstanceData:
+        boxes, scores, labels, probabilities = found
+        instances = InstanceData(bboxes=boxes, scores=scores, labels=labels)
         if probabilities is not None:
-            size, threshold = sample.ori_shape[:2], self.roi_head.test_cfg.mask_thr_binary
-            crops = paste_masks(probabilities, boxes, size, threshold)
+            size = sample.ori_shape[:2]
+            pasting = probabilities, boxes, size, self.roi_head.test_cfg.mask_thr_binary
             if self.rle_masks:
-                found["masks"] = [encode_mask(crop, size) for crop in crops]
+                instances.masks = [encode_mask(crop, size) for crop in paste_masks(*pasting)]
             else:
-                dtype = bool if threshold >= 0 else np.uint8
-                found["masks"] = expand_masks(crops, size, dtype, boxes.device)
-        return InstanceData(**found)
+                instances.masks = whole_masks(*pasting)
+        return instances
 
 
 @MODELS.register_module()

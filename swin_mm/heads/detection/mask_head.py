@@ -17,9 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from swin_mm.ops import dispatch
 from swin_mm.ops.boxes import clip
-from swin_mm.ops.conv import accelerate
-from swin_mm.ops.matmul import linear
-from swin_mm.ops.precision import widened
+from swin_mm.ops.conv import accelerate, pointwise_conv
+from swin_mm.ops.precision import constant, widened
 from swin_mm.ops.roi_align import crop_masks
 from swin_mm.registry import MODELS
 
@@ -59,7 +58,7 @@ class FCNMaskHead(mask_heads.FCNMaskHead):
         bias = self.upsample.bias.repeat(side * side)
 
         def project(pixels: Tensor, classes: Tensor) -> Tensor:
-            hidden = linear(pixels, weight, bias, relu=True)  # (N, h, w, s·s·C)
+            hidden = pointwise_conv(pixels, weight, bias, relu=True)  # (N, h, w, s·s·C)
             hidden = hidden.view(-1, height * width * side * side, self.conv_out_channels)
             return hidden @ classes  # (N, h·w·s·s, 1)
 
@@ -103,7 +102,7 @@ class FCNMaskHead(mask_heads.FCNMaskHead):
         size, parts = _pair(rcnn_train_cfg["mask_size"]), []
         for sample, masks in zip(sampling_results, bitmaps, strict=True):
             pixels, boxes = torch.from_numpy(masks.masks), sample.pos_priors
-            boxes = clip(boxes, boxes.new_tensor([masks.height, masks.width]))
+            boxes = clip(boxes, constant([masks.height, masks.width], boxes))
             parts.append(crop_masks(pixels, boxes, sample.pos_assigned_gt_inds, size))
         targets = torch.cat(parts)
         return (targets if rcnn_train_cfg.get("soft_mask_target") else targets >= 0.5).float()

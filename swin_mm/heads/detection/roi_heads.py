@@ -12,6 +12,7 @@ from mmdet.structures.bbox import bbox2roi
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from swin_mm.heads.detection.assigner import accelerate_assigner
 from swin_mm.heads.detection.box_head import PLAIN_BOX_HEADS, accelerate_box_head
 from swin_mm.heads.detection.boxes import can_decode, decode, suppress
 from swin_mm.heads.detection.extractor import SingleRoIExtractor
@@ -26,6 +27,8 @@ def _in_batches(layer: Callable[..., Tensor], limit: int, *rows: Tensor) -> Tens
     """Run a layer that treats each row by itself, on any number of rows."""
     if torch.compiler.is_exporting():  # a spare row: ONNX Runtime cannot reshape an empty batch
         return layer(*(torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows))[:-1]
+    if len(rows[0]) <= limit:
+        return layer(*rows)
     return torch.cat(list(map(layer, *(x.split(limit) for x in rows), strict=True)))
 
 
@@ -52,6 +55,7 @@ def _regress(head: Any, boxes: Tensor, deltas: Tensor, labels: Tensor, size: Ten
 class FastRoIHead(nn.Module):
     """What both RoI heads share. Mask R-CNN's is a cascade of one stage."""
 
+    bbox_assigner: Any
     bbox_head: Any
     test_cfg: Any
     train_cfg: Any
@@ -60,6 +64,9 @@ class FastRoIHead(nn.Module):
         super().__init__(*args, **kwargs)
         for _, head in self._stages("bbox"):
             accelerate_box_head(head)
+        stages = self.bbox_assigner
+        for assigner in stages if isinstance(stages, list) else [stages]:
+            accelerate_assigner(assigner)
 
     def _stages(self, branch: str) -> list[tuple[Any, Any]]:
         """The extractor and the head of each stage of the 'bbox' or 'mask' branch."""

@@ -15,7 +15,7 @@ from swin_mm.errors import UserError
 from swin_mm.ops import dispatch
 from swin_mm.ops.conv import FusedBlock, accelerate, conv3x3
 from swin_mm.ops.matmul import linear
-from swin_mm.ops.precision import widened
+from swin_mm.ops.precision import constant, widened
 from swin_mm.ops.resample import adaptive_average, add_upsampled_conv, upsample
 from swin_mm.ops.resize import resize_cross_entropy
 from swin_mm.registry import MODELS
@@ -58,7 +58,7 @@ class FastHead(BaseDecodeHead):
         accelerate(self)
 
     def cls_seg(self, feat: Tensor) -> Tensor:
-        if self.dropout is None or not self.dropout.training or dispatch.exporting():
+        if self.dropout is None or not self.dropout.training or not dispatch.plain_cpu(feat):
             return super().cls_seg(feat)
         # Dropout removes whole channels, so it is applied to each image's copy of the weights.
         layer = self.conv_seg
@@ -84,7 +84,7 @@ class FastHead(BaseDecodeHead):
                     f"class_weight has {given} values for {self.num_classes} classes: "
                     "give one for each class."
                 )
-            weights = weights * seg_logits.new_tensor(criterion.class_weight)[labels]
+            weights = weights * constant(criterion.class_weight, seg_logits)[labels]
             divisor = weights.sum()
         total, predicted = resize_cross_entropy(seg_logits, labels, weights, self.align_corners)
         correct = ((predicted == labels) & counted).sum()

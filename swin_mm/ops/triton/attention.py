@@ -1,13 +1,12 @@
 # ruff: noqa: ANN001, ANN202 (Triton reads annotations as its own types)
 # mypy: allow-untyped-defs
-"""Triton kernels for window attention, and their launches. Importing this needs Triton.
+"""Window attention, forward and backward.
 
 A program owns one head and one tile of the score matrix, and walks over many windows, so that
-its tile of the bias, and of the bias gradient, stays in registers. Nothing that depends on the
-size of the input is a compile-time constant. There are no atomics: results repeat bit for bit.
+its tile of the bias, and of the bias gradient, stays in registers. There are no atomics:
+results repeat bit for bit.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,11 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Triton's own functions are interpreted only if the variable was set before its first import.
-INTERPRETED = tl.constexpr(
-    triton.knobs.runtime.interpret and not isinstance(tl.sum, triton.JITFunction)
-)
-_PROGRAMS_PER_PROCESSOR = 4
+from swin_mm.ops.triton import INTERPRETED, launch, programs
+
 _SIZES = ["tokens", "windows", "masked"]
 
 # The operator's arguments: qkv, pad, bias, index, groups, scale and penalty.
@@ -183,14 +179,6 @@ def _backward(
     tl.store(target + 2 * heads * DEPTH, value_sum, feature < DEPTH)
 
 
-@cache
-def _programs(device: torch.device) -> int:
-    """How many programs fill the device."""
-    if device.type != "cuda":
-        return 8
-    return _PROGRAMS_PER_PROCESSOR * torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def _settings(qkv: Tensor, bias: Tensor) -> dict[str, Any]:
     """The compile-time constants. Tiles are sized to fit the registers, not tuned by timing."""
     heads, slots, _ = bias.shape
@@ -207,13 +195,12 @@ def _settings(qkv: Tensor, bias: Tensor) -> dict[str, Any]:
         PRECISION="tf32" if tf32 else "ieee",
         num_warps=4,
         num_stages=1,
-        enable_fp_fusion=True,
     )
 
 
 def _grid(inputs: Inputs, tiles: int) -> tuple[int, int, int]:
     _, _, bias, index, *_ = inputs
-    workers = max(1, _programs(bias.device) // (len(bias) * tiles))
+    workers = max(1, programs(bias.device) // (len(bias) * tiles))
     return len(bias), tiles, min(workers, len(index))
 
 
@@ -225,8 +212,7 @@ def _launch(kernel: Any, grid: tuple, inputs: Inputs, *rest: Tensor, **settings:
     masked = int(groups is not None)
     groups = index.view(torch.uint8) if groups is None else groups
     tensors = (tensor.contiguous() for tensor in (qkv, pad, bias, index, groups, *rest))
-    with torch.cuda.device_of(qkv):
-        kernel[grid](*tensors, len(qkv), len(index), masked, scale, penalty, **settings)
+    launch(kernel, grid, *tensors, len(qkv), len(index), masked, scale, penalty, **settings)
 
 
 def forward(inputs: Inputs, out: Tensor, log_sums: Tensor) -> None:

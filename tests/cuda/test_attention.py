@@ -75,7 +75,7 @@ def test_any_size_window_and_head(device, seed):
 
 @pytest.mark.parametrize("window", [2, 6], ids=["one tile", "four tiles"])
 def test_a_program_sums_over_its_windows(device, window, monkeypatch):
-    monkeypatch.setattr("swin_mm.ops.triton_kernels._programs", lambda _: 6)
+    monkeypatch.setattr("swin_mm.ops.triton.attention.programs", lambda _: 6)
     shape = 2, 3, 7
     compare(operands(device, shape, window, 2, 8), shape, window, "shifted", False)
 
@@ -181,7 +181,7 @@ def test_backbone_exports(device, kind):
 def test_new_sizes_neither_recompile_nor_synchronise(cuda, kind, monkeypatch):
     import triton
 
-    model = kind(depths=(2, 2, 2, 2), attention="triton").to(cuda)
+    model = kind(depths=(2, 2, 2, 2)).to(cuda)
 
     def train(batch, height, width):
         with torch.autocast("cuda", torch.bfloat16):
