@@ -4,7 +4,7 @@ import atexit
 import gc
 import json
 import sys
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, Action, ArgumentParser
 from dataclasses import fields
 from io import TextIOWrapper
 from pathlib import Path
@@ -15,20 +15,35 @@ from mmengine.config import DictAction
 import swin_mm
 from swin_mm import catalog, data
 from swin_mm.errors import UserError, reporting
+from swin_mm.openmmlab.config import as_literal_text
 from swin_mm.openmmlab.deferred import defer_imports
+
+
+class _Once(Action):
+    """For flags that look as if they could add up: argparse would drop all but the last."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Any, value: Any, flag: Any = None
+    ) -> None:
+        if getattr(namespace, self.dest, value) != value:
+            sys.exit(f"error: {flag} is given twice, and only one can be used")
+        setattr(namespace, self.dest, value)
+
 
 _MODEL = "a name from `swin-mm list`, or a config file"
 _CHECKPOINT = "a .pth or .onnx file, or a model's name for its published weights"
 # fmt: off
 _FLAGS: dict[str, dict[str, Any]] = {
     "--model": dict(help=f"for other people's checkpoints: {_MODEL}"),
-    "--data": dict(metavar="DIR", help="a folder of images and labels"),
+    "--data": dict(metavar="DIR", action=_Once, help="a folder of images and labels"),
     "--epochs": dict(type=int, metavar="N", help="times each training image is shown"),
     "--size": dict(type=int, metavar="PX",
                    help="the longer image side (detection) or the crop side (segmentation)"),
     "--batch-size": dict(type=int, metavar="N", help="images at a time in each process"),
     "--weights": dict(metavar="W", help="a path, URL or Hugging Face id of a backbone or whole "
                       "model, 'published' or 'none' (default: ImageNet)"),
+    "--flip": dict(choices=("none", "horizontal", "all"),
+                   help="random flips in training (default: horizontal, if the classes allow)"),
     "--seed": dict(type=int, metavar="N", help="makes the run repeatable"),
     "--cfg-options": dict(nargs="+", action=DictAction, metavar="K=V",
                           help="config values, such as optim_wrapper.optimizer.lr=1e-4"),
@@ -43,7 +58,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--json": dict(action="store_true", dest="as_json", help="print JSON"),
 }
 # fmt: on
-_RECIPE = "--data --epochs --size --batch-size --weights --seed --cfg-options"
+_RECIPE = "--data --epochs --size --batch-size --weights --flip --seed --cfg-options"
 
 
 def _list() -> None:
@@ -75,7 +90,7 @@ def _config(out: str, **arguments: Any) -> None:
         raise UserError(f"{out} exists already; remove it, or choose another --out")
     config = swin_mm.make_config(**arguments)
     Path(out).parent.mkdir(parents=True, exist_ok=True)
-    config.dump(out)
+    Path(out).write_text(as_literal_text(config.pretty_text), "utf-8")
     print(f"Wrote {out}. Train it with: swin-mm train {out}")
 
 
@@ -99,7 +114,8 @@ def _parser() -> ArgumentParser:
         if reads_data:
             group = sub.add_argument_group("for a dataset that can be read in two ways")
             for option in fields(data.ReadOptions):
-                group.add_argument(f"--{option.name.replace('_', '-')}", **option.metadata)
+                flag = f"--{option.name.replace('_', '-')}"
+                group.add_argument(flag, action=_Once, **option.metadata)
             sub.set_defaults(data_options={})
         return sub
 

@@ -79,22 +79,32 @@ def test_train_resume_test_and_predict(name, tiny_file, shapes, tmp_path):
 def test_the_stock_apis_run_our_configs_and_agree_with_our_predictor(
     name, tiny_file, shapes, tmp_path
 ):
-    run("train", tiny_file(name), "--data", shapes, "--work-dir", tmp_path, "--epochs", 1, *QUICK)
+    data = shutil.copytree(shapes, tmp_path / "data")
+    run("train", tiny_file(name), "--data", data, "--work-dir", tmp_path, "--epochs", 1, *QUICK)
+    shutil.rmtree(data)  # as on the machine that only predicts
     config, checkpoint, image = (
         str(p) for p in (tmp_path / "config.py", tmp_path / "best.pth", shapes / "val/val_001.png")
     )
     ours = swin_mm.Predictor(checkpoint)(image)
     if "upernet" in name:
-        from mmseg.apis import inference_model, init_model
+        from mmseg.apis import MMSegInferencer, inference_model, init_model, show_result_pyplot
 
-        stock = inference_model(init_model(config, checkpoint, device="cpu"), image)
+        stock = inference_model(model := init_model(config, checkpoint, device="cpu"), image)
         np.testing.assert_array_equal(stock.pred_sem_seg.data[0], ours.labels)
+        assert show_result_pyplot(model, image, stock, show=False).shape == (192, 192, 3)
+        inferencer = MMSegInferencer(config, checkpoint, device="cpu")
+        found = inferencer(image, out_dir=str(tmp_path / "out"))["predictions"]
+        np.testing.assert_array_equal(found, ours.labels)
     else:
-        from mmdet.apis import inference_detector, init_detector
+        from mmdet.apis import DetInferencer, inference_detector, init_detector
 
         stock = inference_detector(init_detector(config, checkpoint, device="cpu"), image)
         assert len(ours.boxes)
         np.testing.assert_allclose(stock.pred_instances.bboxes, ours.boxes, atol=1e-3)
+        for arguments in ((config, checkpoint), (None, checkpoint)):
+            inferencer = DetInferencer(*arguments, device="cpu")
+            (found,) = inferencer(image, out_dir=str(tmp_path / "out"))["predictions"]
+            np.testing.assert_allclose(found["bboxes"], ours.boxes, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +194,11 @@ def test_check_exits_non_zero_only_where_training_cannot_start(shapes, tmp_path,
         ("train mask-rcnn_swin-t --data {data} --weights gone.pth", "gone.pth"),
         ("train cascade-rcnn_swin-t --data {data} --weights published", "no published weights"),
         ("test gone.pth", "gone.pth"),
+        ("train upernet_swin-t --data {data} --data other", "--data is given twice"),
+        (
+            "train upernet_swin-t --cfg-options model.backbone.ape=False",
+            "use_abs_pos_embed for ape",
+        ),
     ],
 )
 def test_a_mistake_gets_one_message(words, cause, shapes, tmp_path, monkeypatch):

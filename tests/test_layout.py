@@ -4,7 +4,7 @@ from pathlib import Path
 import swin_mm
 
 ORDER = """cli training inference visuals data heads backbones openmmlab weights ops
-catalog registry log errors"""
+catalog registry palette files log errors"""
 
 
 def imports(path):

@@ -1,5 +1,6 @@
 """What the two backbones share: the attention module, residuals, freezing and weights."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self, get_args
@@ -143,6 +144,11 @@ class Backbone(BaseModule):
         init_cfg: dict | None,
         norm_eval: bool = False,
     ) -> None:
+        if pretrained and not isinstance(pretrained, str | os.PathLike):
+            raise UserError(
+                f"`pretrained` takes a path, a URL or a Hugging Face id, not {pretrained!r}. For "
+                "Swin-T, pass 'hf://timm/swin_tiny_patch4_window7_224.ms_in1k'"
+            )
         if pretrained and init_cfg:
             raise UserError("give a backbone `pretrained` or `init_cfg`, not both")
         super().__init__(dict(type="Pretrained", checkpoint=pretrained) if pretrained else init_cfg)

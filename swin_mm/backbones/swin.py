@@ -17,6 +17,7 @@ from swin_mm.backbones.base import (
     normalise,
 )
 from swin_mm.errors import UserError
+from swin_mm.openmmlab.config import refuse_authors_names
 from swin_mm.ops import matmul
 from swin_mm.ops.attention import Backend
 from swin_mm.ops.conv import accelerate
@@ -171,6 +172,7 @@ class SwinTransformer(Backbone):
         init_cfg: dict | None = None,
         **stock: Any,
     ) -> None:
+        refuse_authors_names(stock)
         for name, value in stock.items():
             if name not in _STOCK_ARGUMENTS and name not in _WITHOUT_EFFECT:
                 raise UserError(f"SwinTransformer has no argument {name!r}")
@@ -217,6 +219,11 @@ class SwinTransformer(Backbone):
         for i in out_indices:
             self.add_module(f"norm{i}", nn.LayerNorm(self.num_features[i]))
         self.freeze()
+
+    def randomise(self) -> None:
+        super().randomise()
+        # With no bias, padding would reach LayerNorm as zeros, where its gradient is huge.
+        self.patch_embed.projection.reset_parameters()
 
     def stem_and_stages(self) -> list[nn.Module]:
         return [self.patch_embed, *self.stages]

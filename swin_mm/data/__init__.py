@@ -2,6 +2,7 @@
 
 from swin_mm.data.checks import check_dataset, format_summary, inspect_dataset, summarise
 from swin_mm.data.description import IGNORE, Description, Instance, Sample
+from swin_mm.data.hold_out import SplitRecord
 from swin_mm.data.images import IMAGE_SUFFIXES, MAX_PIXELS, load_image
 from swin_mm.data.options import ReadOptions
 from swin_mm.data.reading import read_dataset
@@ -18,6 +19,7 @@ __all__ = [
     "Instance",
     "ReadOptions",
     "Sample",
+    "SplitRecord",
     "check_dataset",
     "format_summary",
     "inspect_dataset",

@@ -1,6 +1,5 @@
 """What a dataset holds and what is wrong with it."""
 
-import hashlib
 import os
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import Any
 
 from swin_mm.data.description import Description, Sample
 from swin_mm.data.folder import words
+from swin_mm.data.hold_out import source_name
 from swin_mm.data.reading import read_dataset
-from swin_mm.data.splits import source_name
 from swin_mm.errors import UserError, some
+from swin_mm.files import file_digest
 
 _FORMAT_NAMES = {"coco": "COCO JSON", "labelme": "LabelMe", "yolo": "YOLO", "masks": "mask files"}
 _TASK_NAMES = {"instance": "objects with masks", "box": "boxes", "semantic": "a class per pixel"}
@@ -48,15 +48,21 @@ def summarise(description: Description) -> dict[str, Any]:
         "format": description.format,
         "task": description.task,
         "classes": list(description.classes),
-        "splits": {
-            split: {
-                "images": len(samples),
-                "counts": dict(zip(description.classes, description.counts(split), strict=True)),
-            }
-            for split, samples in description.splits.items()
-        },
+        "splits": {split: _contents(description, split) for split in description.splits},
         "problems": list(description.problems),
     }
+
+
+def _contents(description: Description, split: str) -> dict[str, Any]:
+    samples, counts = description.splits[split], description.counts(split)
+    contents = {
+        "images": len(samples),
+        "counts": dict(zip(description.classes, counts, strict=True)),
+    }
+    if description.task != "semantic":
+        return contents
+    area = sum(sample.width * sample.height for sample in samples)
+    return contents | {"unlabelled": round(1 - sum(counts) / area, 4)}
 
 
 def format_summary(description: Description) -> str:
@@ -71,6 +77,8 @@ def format_summary(description: Description) -> str:
             [f"  {name}", *(f"{own['counts'][name]:,}" for own in splits.values())]
             for name in description.classes
         ]
+        if description.task == "semantic":
+            rows += [["unlabelled", *(f"{own['unlabelled']:.1%}" for own in splits.values())]]
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines += [
             f"Format   {_FORMAT_NAMES[description.format]}, {_TASK_NAMES[description.task]}",
@@ -137,16 +145,16 @@ def _leaks(description: Description) -> list[str]:
     for sample in train:
         by_fingerprint[sample.fingerprint].append(sample)
     sources = {source_name(sample): sample for sample in train if ".rf." in sample.path.name}
-    digests: dict[int, dict[bytes, Sample]] = {}
+    digests: dict[int, dict[str, Sample]] = {}
 
     def copy_of(sample: Sample) -> Sample | None:
         if sample.fingerprint not in by_fingerprint:
             return None
         if sample.fingerprint not in digests:
             digests[sample.fingerprint] = {
-                _digest(s): s for s in by_fingerprint[sample.fingerprint]
+                file_digest(s.path): s for s in by_fingerprint[sample.fingerprint]
             }
-        return digests[sample.fingerprint].get(_digest(sample))
+        return digests[sample.fingerprint].get(file_digest(sample.path))
 
     found = defaultdict(list)
     for split, samples in description.splits.items():
@@ -159,7 +167,3 @@ def _leaks(description: Description) -> list[str]:
                 continue
             found[kind].append(f"{description.name(sample.path)} = {description.name(twin.path)}")
     return [f"{kind} ({len(pairs):,}): {some(pairs)}" for kind, pairs in found.items()]
-
-
-def _digest(sample: Sample) -> bytes:
-    return hashlib.sha256(sample.path.read_bytes()).digest()

@@ -3,6 +3,7 @@
 import csv
 import re
 import unicodedata
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from swin_mm.data.folder import Folder, stem, suffix, words
@@ -23,7 +24,8 @@ _COLUMNS = {
     "b": ("b", "blue"),
 }
 _LONGEST_LINE = 500
-_HEADINGS = {"name", "names", "class", "classes", "classname", "classnames", "labelname"}
+_HEADINGS = {"names", "classes", "classname", "classnames", "labelname"}
+_COLUMN_HEADINGS = {"name", "class", "label"}  # in a text file, these are classes
 _RGB = r"\(?(?P<r>\d{1,3})[\s,;]+(?P<g>\d{1,3})[\s,;]+(?P<b>\d{1,3})\)?"
 # A file is read by the first of these that fits its lines, or else as one name a line.
 _LINE_FORMS = (
@@ -45,6 +47,10 @@ class ClassTable(NamedTuple):
     source: str
     rows: list[ClassRow]
 
+    @property
+    def numbered(self) -> dict[int, str]:
+        return {i if row.id is None else row.id: row.name for i, row in enumerate(self.rows)}
+
 
 def clean_name(name: Any) -> str:
     """A class name as it is compared: without stray spaces or macOS's split accents."""
@@ -52,24 +58,48 @@ def clean_name(name: Any) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def find_class_table(folder: Folder) -> ClassTable | None:
-    """The names given by --class-names, or by the names file nearest the root."""
-    if given := folder.options.class_names:
-        return _table("--class-names", [ClassRow(clean_name(name)) for name in given.split(",")])
+def find_class_table(
+    folder: Folder, first: ClassTable | None = None, by_number: bool = True
+) -> ClassTable | None:
+    """The names given by --class-names, by `first`, or by the names file nearest the root.
+
+    Where labels give their class `by_number`, no other names file may number them otherwise.
+    """
     names = [
         name
         for name in folder.having(".txt", ".csv", ".tsv", ".json", ".names")
         if suffix(name) == ".names" or "".join(words(stem(name))) in _STEMS
     ]
-    depth = min((name.count("/") for name in names), default=0)
-    tables = [_table(name, _rows(folder, name)) for name in names if name.count("/") == depth]
-    tables = [table for table in tables if table.rows]
-    if len({tuple(row.name for row in table.rows) for table in tables}) > 1:
+    folder.accounted.update(names)
+    if given := folder.options.class_names:
+        return _table("--class-names", [ClassRow(clean_name(name)) for name in given.split(",")])
+    depth = -1 if first else min((name.count("/") for name in names), default=0)
+    nearest, further = [first] if first else [], list[ClassTable]()
+    for name in names:
+        with suppress(*[UserError] * (name.count("/") > depth)):  # it may be something else
+            if (table := _table(name, _rows(folder, name))).rows:
+                (nearest if name.count("/") == depth else further).append(table)
+    if len({tuple(row.name for row in table.rows) for table in nearest}) > 1:
         raise UserError(
-            f"{some([table.source for table in tables])} name different classes. "
+            f"{some([table.source for table in nearest])} name different classes. "
             "Keep one of them, or pass --class-names."
         )
-    return max(tables, key=lambda table: table.rows[0].colour is not None, default=None)
+    chosen = max(nearest, key=lambda table: table.rows[0].colour is not None, default=None)
+    for table in further:
+        if chosen and by_number and not chosen.rows[0].colour:
+            _refuse_other_order(chosen, table)
+    return chosen
+
+
+def _refuse_other_order(ours: ClassTable, theirs: ClassTable) -> None:
+    numbers = {name: number for number, name in ours.numbered.items()}
+    for number, name in theirs.numbered.items():
+        if numbers.get(name, number) != number:
+            raise UserError(
+                f"{name} is class {numbers[name]} in {ours.source} and class {number} in "
+                f"{theirs.source}, so the labels beside that file may mean other classes. "
+                "Renumber those labels, or delete the file that is wrong."
+            )
 
 
 def _table(source: str, rows: list[ClassRow]) -> ClassTable:
@@ -86,8 +116,11 @@ def _table(source: str, rows: list[ClassRow]) -> ClassTable:
 def _rows(folder: Folder, name: str) -> list[ClassRow]:
     if suffix(name) == ".json":
         return _json_rows(folder.json(name))
-    lines = [line for _, line in folder.lines(name) if line.strip(",;\t")]
-    if lines and "".join(words(lines[0])) in _HEADINGS:
+    is_table = suffix(name) in (".csv", ".tsv")
+    # Characters are classes too: `#` begins a comment only before a word.
+    lines = [line.strip() for line in folder.text(name).splitlines()]
+    lines = [x for x in lines if x.strip(",;" * is_table) and not re.match(r"#+\s*[^\W\d]", x)]
+    if lines and "".join(words(lines[0])) in _HEADINGS | (_COLUMN_HEADINGS if is_table else set()):
         del lines[0]
     elif len(lines) == 1 and not re.search(r"\d", lines[0]):
         lines = re.split("[,;]", lines[0])
@@ -134,7 +167,7 @@ def _records(lines: list[str]) -> list[dict[str, str]]:
         start, delimiter, columns = header
         body = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
         return [{c: "".join(cells[i : i + 1]) for c, i in columns.items()} for cells in body]
-    lines = [line.replace('"', "").rstrip(",;") for line in lines]
+    lines = [line.replace('"', "").rstrip(",;") or line for line in lines]
     for form in _LINE_FORMS:
         matches = [re.fullmatch(form, line) for line in lines]
         records = [match.groupdict() for match in matches if match]

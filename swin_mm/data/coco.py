@@ -1,5 +1,7 @@
 """COCO JSON, as COCO, Roboflow, CVAT, Label Studio and LabelMe lay it out."""
 
+import cmath
+import math
 import posixpath
 from array import array
 from collections import defaultdict
@@ -10,7 +12,7 @@ from typing import Any
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.description import EVERY_CLASS, Description
 from swin_mm.data.folder import Folder, Reports, read_json, stem, words
-from swin_mm.data.geometry import Box, Mask, Size, as_polygon, as_rle
+from swin_mm.data.geometry import Box, Mask, Size, as_polygon, as_rle, extent
 from swin_mm.data.instances import BAD_MASK, MISSING, Collector, Shape
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS, name_splits
 from swin_mm.errors import UserError, some
@@ -37,6 +39,7 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
     for name, content in files.items():
         _vet(name, content)
     splits = name_splits(files)
+    folder.accounted.update(files)
     folder.report_each(
         "Annotation files of no split, left out", (n for n in files if not splits[n])
     )
@@ -51,7 +54,7 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
     label_of = {"__ignore__": EVERY_CLASS} | {name: label for label, name in enumerate(ids)}
     crowds = folder.options.crowds or _crowd_reading(folder, [files[name] for name in names])
 
-    collector = Collector(folder)
+    collector, fill = Collector(folder), folder.options.box_only == "fill"
     owners: dict[tuple[str, str], str] = {}
     claims: dict[str, int] = {}
     for name in names:
@@ -63,7 +66,7 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
         collector.splits.setdefault(split, [])
         records: dict[str, list[Record]] = defaultdict(list)
         for record in content["images"]:
-            if image := collector.locate(record["file_name"], name):
+            if image := collector.locate(record["file_name"], name, _key(record["id"]) in grouped):
                 records[image].append(record)
             else:
                 grouped.pop(_key(record["id"]), None)
@@ -75,9 +78,9 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
                 )
             own = [a for record in same for a in grouped.pop(_key(record["id"]), [])]
             if len(same) > 1:
-                folder.report("Images with several records, left out", image)
+                folder.leave_out("Images with several records, left out", image, labelled=bool(own))
                 continue
-            shapes = [_shape(folder, image, annotation, labels, crowds) for annotation in own]
+            shapes = [_shape(folder, image, annotation, labels, crowds, fill) for annotation in own]
             # A missing val/0.jpg must not be taken for train/0.jpg, which has other objects.
             boxes = hash(tuple([shape.box for shape in shapes]))
             is_foreign = claims.setdefault(image, boxes) != boxes
@@ -86,12 +89,13 @@ def read_coco(folder: Folder, files: dict[str, Record]) -> Description:
                 and image not in same[0]["file_name"]
                 and _is_in_other_split(image, split)
             ):
-                folder.report(MISSING, same[0]["file_name"])
+                folder.leave_out(MISSING, same[0]["file_name"], labelled=bool(own))
                 continue
             key = _key(same[0]["id"])
             image_id = key if isinstance(key, int) else None
             collector.add(split, image, shapes, declared_size(same[0]), image_id=image_id)
-        folder.report_each(f"Annotations in {name} for unknown image ids", map(str, grouped))
+        for key in grouped:
+            folder.leave_out("Annotations for image ids that no image has", f"{key} in {name}")
 
     class_ids = list(ids.values())
     if len(set(class_ids)) < len(ids) or not all(isinstance(key, int) for key in class_ids):
@@ -117,7 +121,7 @@ def read_ground_truth(
     by_key = {_key(key): own for key, own in shapes.items()}
     for annotation in content["annotations"]:
         if (own := by_key.get(_key(annotation["image_id"]))) is not None:
-            own.append(_shape(reports, "", annotation, labels, crowds))
+            own.append(_shape(reports, str(path), annotation, labels, crowds))
     return ids, shapes
 
 
@@ -236,30 +240,61 @@ def _crowd_reading(folder: Reports, contents: list[Record]) -> str | None:
 
 
 def _shape(
-    folder: Reports, image: str, annotation: Record, labels: dict[Any, int], crowds: str | None
+    folder: Reports,
+    image: str,
+    annotation: Record,
+    labels: dict[Any, int],
+    crowds: str | None,
+    fill: bool = False,
 ) -> Shape:
     label, area = labels[_key(annotation["category_id"])], annotation.get("area")
     crowd = _is_set(annotation.get("iscrowd"))
     if crowd and crowds != "ignore":
         crowd = crowds is None and not _is_brush(annotation)
-    return Shape(
-        label,
-        _box(annotation.get("bbox")),
-        _mask(folder, image, annotation.get("segmentation")),
-        area if type(area) in (int, float) else None,
-        crowd or label == EVERY_CLASS or _is_set(annotation.get("ignore")),
-    )
+    mask = _mask(folder, image, annotation.get("segmentation"))
+    box, degrees = _box(annotation)
+    if degrees and mask:  # the mask is turned already
+        box = None
+    elif degrees and box:
+        if not math.isfinite(degrees):
+            raise UserError(
+                f"{image} has a box with an angle or a bbox_mode that tools read in several ways: "
+                f"{annotation['bbox']}. Export polygons, or boxes as [left, top, width, height]."
+            )
+        corners = _turned(box, degrees)
+        box, mask = extent(corners), corners if fill else mask
+    crowd = crowd or label == EVERY_CLASS or _is_set(annotation.get("ignore"))
+    return Shape(label, box, mask, area if type(area) in (int, float) else None, crowd)
 
 
-def _box(value: Any) -> Box | None:
+def _box(annotation: Record) -> tuple[Box | None, float]:
+    """The box, and its clockwise turn about its centre in degrees; NaN if that is unknown."""
     try:
-        x, y, width, height = map(float, value if isinstance(value, list) else ())
+        value, attributes = annotation.get("bbox"), annotation.get("attributes")
+        x, y, width, height, *more = map(float, value if isinstance(value, list) else ())
+        degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0.0
     except TypeError, ValueError, OverflowError:
-        return None
-    x2, y2 = x + width, y + height  # a box dragged up or left has a negative side
-    return (
-        (x, y, x2, y2) if width >= 0 <= height else (min(x, x2), min(y, y2), max(x, x2), max(y, y2))
-    )
+        return None, 0
+    mode = str(annotation.get("bbox_mode", 1))  # detectron2's, by number or by name
+    if mode == "0" or "XYXY_ABS" in mode:
+        width, height = width - x, height - y
+    elif more and (mode == "4" or "XYWHA_ABS" in mode):
+        x, y, degrees, more = x - width / 2, y - height / 2, -more[0], more[1:]
+    elif mode != "1" and "XYWH_ABS" not in mode:
+        degrees = math.nan
+    if any(more) or annotation.get("rotation") or annotation.get("angle"):
+        degrees = math.nan
+    x2, y2 = x + width, y + height
+    if width >= 0 <= height:  # a box dragged up or left has a negative side
+        return (x, y, x2, y2), degrees
+    return (min(x, x2), min(y, y2), max(x, x2), max(y, y2)), degrees
+
+
+def _turned(box: Box, degrees: float) -> Mask:
+    near, far = complex(*box[:2]), complex(*box[2:])
+    centre, half, turn = (near + far) / 2, (far - near) / 2, cmath.rect(1, math.radians(degrees))
+    corners = (centre + turn * z for z in (-half, half.conjugate(), half, -half.conjugate()))
+    return [array("d", (round(value, 6) for z in corners for value in (z.real, z.imag)))]
 
 
 def _mask(folder: Reports, image: str, value: Any) -> Mask | None:

@@ -10,6 +10,7 @@ from mmengine.dataset import BaseDataset
 
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Sample
+from swin_mm.data.hold_out import SplitRecord
 from swin_mm.data.images import load_image
 from swin_mm.data.reading import read_dataset
 from swin_mm.errors import UserError, some
@@ -18,7 +19,10 @@ from swin_mm.registry import DATASETS, TRANSFORMS
 
 
 class _FolderDataset(BaseDataset):
-    """One split of a folder. `classes` are the model's, in label order, matched by name."""
+    """One split of a folder. `classes` are the model's, in label order, matched by name.
+
+    Our runner passes the `record` of a run that it resumes or scores.
+    """
 
     def __init__(
         self,
@@ -28,41 +32,52 @@ class _FolderDataset(BaseDataset):
         classes: Sequence[str] | None = None,
         options: Mapping[str, Any] | None = None,
         test_mode: bool = False,
+        record: SplitRecord | None = None,
         **base_options: Any,
     ) -> None:
         metainfo = dict(base_options.pop("metainfo", None) or {})
         classes = metainfo.get("classes") if classes is None else classes
-        self.with_masks = _loads_masks(pipeline)
-        description = read_dataset(data_root, self._task(), **(options or {}))
+        names = [classes] if isinstance(classes, str) else list(classes or ())
+        self.with_masks, self.split = _loads_masks(pipeline), split
+        self._reading: dict[str, Any] = {"record": record, **(options or {})}
+        is_lazy = base_options.pop("lazy_init", False)  # the inferencers want only the names
+        super().__init__(
+            data_root=str(data_root),
+            pipeline=list(pipeline),
+            metainfo=metainfo | {"classes": tuple(names)},
+            test_mode=test_mode,
+            lazy_init=is_lazy and bool(names),
+            **base_options,
+        )
+
+    def _read(self) -> list[Sample]:
+        description = read_dataset(self.data_root, self._task(), **self._reading)
         if self._task() == "instance" and description.task == "box":
             raise UserError(
-                f"The pipeline loads masks, but {data_root} has only boxes. Remove the mask head "
-                "and with_mask, or set options=dict(box_only='fill') to use the boxes as masks."
+                f"The pipeline loads masks, but {self.data_root} has only boxes. Remove the mask "
+                "head and with_mask, or set options=dict(box_only='fill') to use boxes as masks."
             )
-        self._samples = _samples_of(description, split)
-        names = [classes] if isinstance(classes, str) else list(classes or description.classes)
-        self.labels = match_classes(description, names, test_mode)  # the model's, by the data's
-        self.description = replace(description, splits={})
+        samples = samples_of(description, self.split)
+        names = self._metainfo["classes"] or tuple(description.classes)
+        self.labels = match_classes(
+            description, names, self.test_mode
+        )  # the model's, by the data's
+        self.description, self._reading = replace(description, splits={}), {}
 
         own = {label: index for index, label in self.labels.items()}
         spare = max(description.class_ids, default=0) + 1
         ids = [description.class_ids[own[i]] if i in own else spare + i for i in range(len(names))]
-        metainfo |= {"classes": tuple(names), "class_ids": ids}
+        self._metainfo |= {"classes": names, "class_ids": ids}
         if description.palette and len(own) == len(names):
-            metainfo.setdefault("palette", [description.palette[own[i]] for i in range(len(names))])
-        super().__init__(
-            data_root=str(data_root),
-            pipeline=list(pipeline),
-            metainfo=metainfo,
-            test_mode=test_mode,
-            **base_options,
-        )
+            palette = [description.palette[own[i]] for i in range(len(names))]
+            self._metainfo.setdefault("palette", palette)
+        return samples
 
     def _task(self) -> str:
         raise NotImplementedError
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        samples, self._samples = self._samples, []  # workers share the serialised copy alone
+        samples = self._read()
         ids = [sample.image_id for sample in samples]
         has_ids = None not in ids and len(set(ids)) == len(ids)
         return [
@@ -206,7 +221,7 @@ def _match_positions(description: Description, positions: list[int], count: int)
     return {label: position for label, position in enumerate(positions) if position < count}
 
 
-def _samples_of(description: Description, split: str) -> list[Sample]:
+def samples_of(description: Description, split: str) -> list[Sample]:
     if split == "all":
         return list({s.path: s for own in description.splits.values() for s in own}.values())
     if split not in description.splits:

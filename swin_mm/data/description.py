@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from swin_mm.data.geometry import Box, Mask, box_polygon, paint, painted_areas
+from swin_mm.data.geometry import Box, Mask, box_polygon, paint, painted_areas, unhidden
 from swin_mm.data.mask_files import MaskCoding
 
 IGNORE = 255  # in a label map
@@ -61,6 +61,7 @@ class Description:
     problems: list[str] = field(default_factory=list)
     error: str | None = None  # why training cannot start
     palette: list[tuple[int, int, int]] | None = None
+    is_stacked: bool = False  # whether an instance lies on top of those before it
     coding: MaskCoding | None = None  # how mask files hold labels
     # Where the data names no class: each label's place in a list of names given by a config.
     positions: list[int] | None = None
@@ -96,9 +97,13 @@ class Description:
         return self.classes.index("background")
 
     def _layers(self, sample: Sample) -> list[tuple[int, Mask]]:
-        """Instances in painting order: unknown pixels first, then from large to small."""
+        """Instances in painting order: as drawn, or unknown pixels first and then by size."""
+        instances = sample.instances
+        if not self.is_stacked:
+            instances = sorted(instances, key=lambda instance: -instance.area)
         layers = [
-            (i.label if i.mask and i.label != EVERY_CLASS else IGNORE, i.region)
-            for i in sorted(sample.instances, key=lambda instance: -instance.area)
+            (i.label if i.mask and i.label != EVERY_CLASS else IGNORE, i.region) for i in instances
         ]
+        if self.is_stacked:
+            return unhidden(layers, (sample.height, sample.width))
         return sorted(layers, key=lambda layer: layer[0] != IGNORE)

@@ -14,15 +14,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from swin_mm.data.images import IMAGE_SUFFIXES, ImageInfo, probe_image
+from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES, ImageInfo, is_signed, probe_image
 from swin_mm.data.options import ReadOptions
 from swin_mm.errors import UserError, require_access, some
 
 MAX_FILES = 2_000_000
 UNREADABLE = "Unreadable files, left out"
+OURS = "Our own predictions, not read"
 _LITTER = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
-# Folders of ours that may lie inside a dataset, known by any one of these files.
-_OUTPUT_MARKS = {"last.pth", "best.pth", "pyvenv.cfg", "vis_data"}
+# What a run's or Python's own folder holds, which may lie inside a dataset.
+_NO_DATA = [{"last.pth", "history.json"}, {"vis_data"}, {"pyvenv.cfg"}]
 
 
 def fold(name: str) -> str:
@@ -64,21 +65,34 @@ class Reports:
 
     def __init__(self) -> None:
         self.reports: dict[str, list[str]] = defaultdict(list)
+        self.accounted: set[str] = set()  # the files that were used, or named in a report
+        self.lost: dict[str, str] = {}  # for each labelled image that a fault cost, its report
 
     def report(self, problem: str, *places: str) -> None:
         """Record a problem. One kind makes one line, which lists its places."""
         self.reports[problem].extend(places)
+        self.accounted.update(places)
+
+    def leave_out(self, problem: str, name: str, detail: str = "", labelled: bool = True) -> None:
+        """Report a file that a fault makes unusable."""
+        self.report(problem, f"{name} {detail}".strip())
+        self.accounted.add(name)
+        if labelled:
+            self.lost[name] = problem
 
     def report_each(self, problem: str, places: Iterable[str]) -> None:
         for place in places:
             self.report(problem, place)
 
+    def line(self, problem: str) -> str:
+        places = self.reports[problem]
+        return (
+            f"{problem} ({len(places):,}): {some([*dict.fromkeys(places)])}" if places else problem
+        )
+
     @property
     def problems(self) -> list[str]:
-        return [
-            f"{problem} ({len(places):,}): {some([*dict.fromkeys(places)])}" if places else problem
-            for problem, places in self.reports.items()
-        ]
+        return list(map(self.line, self.reports))
 
 
 class Folder(Reports):
@@ -89,8 +103,21 @@ class Folder(Reports):
         self.root, self.options = root, options
         self.stamps = _list_files(root)
         self.files = sorted(self.stamps)
-        self.images = self.having(*IMAGE_SUFFIXES)
-        self.probed: dict[str, ImageInfo | None] = {}
+
+    @cached_property
+    def images(self) -> list[str]:
+        """Also those that cannot be read, unless a readable one has their name, as a raw's JPEG."""
+        readable = self.having(*IMAGE_SUFFIXES)
+        stems, pictures = set(map(stem, readable)), self.having(*PICTURE_SUFFIXES)
+        unread = (name for name in set(pictures).difference(readable) if stem(name) not in stems)
+        ours = self.signed(n for n in readable if n.endswith((".overlay.jpg", "samples.png")))
+        return sorted({*readable, *unread} - ours)
+
+    def signed(self, names: Iterable[str]) -> set[str]:
+        """Those of `names` that swin_mm wrote, which are reported."""
+        ours = [name for name in names if is_signed(self.root / name)]
+        self.report_each(OURS, ours)
+        return set(ours)
 
     def having(self, *suffixes: str) -> list[str]:
         return [name for name in self.files if name.lower().endswith(suffixes)]
@@ -118,19 +145,17 @@ class Folder(Reports):
     def json(self, name: str, **keywords: Any) -> Any:
         return read_json(self.root / name, name, **keywords)
 
-    def probe(self, name: str) -> ImageInfo | None:
+    def probe(self, name: str, labelled: bool = True) -> ImageInfo | None:
         """An image's size, or None, with a report, if it cannot be used."""
-        if name not in self.probed:
-            try:
-                self.probed[name] = probe_image(self.root / name)
-            except UserError as error:
-                self.probed[name] = None
-                self.report_unreadable(error)
-        return self.probed[name]
+        try:
+            return probe_image(self.root / name)
+        except UserError as error:
+            self.leave_unreadable(name, error, labelled)
+            return None
 
-    def report_unreadable(self, error: UserError) -> None:
-        message = str(error).removeprefix(f"{self.root}{os.sep}").rstrip(".")
-        self.report(UNREADABLE, message)
+    def leave_unreadable(self, name: str, error: UserError, labelled: bool = True) -> None:
+        detail = str(error).removeprefix(str(self.root / name)).removeprefix(name)
+        self.leave_out(UNREADABLE, name, detail.strip(" ."), labelled)
 
     def find_images(self, written: str, beside: str) -> list[str]:
         """The images that best fit a path written in the file `beside`, perhaps on another machine.
@@ -204,7 +229,7 @@ def _list_files(root: Path) -> dict[str, tuple[int, int]]:
             entries = [e for e in os.scandir(real) if e.name[0] != "." and e.name not in _LITTER]
         except OSError as error:
             raise UserError(f"{root / prefix} cannot be listed ({error.strerror}).") from None
-        if prefix and _OUTPUT_MARKS.intersection(entry.name for entry in entries):
+        if prefix and any(map({entry.name for entry in entries}.issuperset, _NO_DATA)):
             continue
         if (visited := visited + len(entries)) > MAX_FILES:
             raise UserError(f"{root} holds over {MAX_FILES:,} files. Give one dataset's folder.")
@@ -216,4 +241,6 @@ def _list_files(root: Path) -> dict[str, tuple[int, int]]:
                 stamps[prefix + entry.name] = status.st_size, status.st_mtime_ns
             else:
                 require_access(entry.path)
+                if entry.is_symlink() and not os.path.exists(entry):  # reading it will say so
+                    stamps[prefix + entry.name] = 0, 0
     return stamps

@@ -115,6 +115,27 @@ def union(masks: Sequence[Mask], size: Size) -> Mask:
     return with_text(coco_mask.merge([to_rle(mask, size) for mask in masks]))
 
 
+def without(mask: Mask, hole: Mask, size: Size) -> Mask:
+    """`mask` less the pixels of `hole`; unchanged if they share none."""
+    pair = [to_rle(mask, size), to_rle(hole, size)]
+    if not coco_mask.area(coco_mask.merge(pair, intersect=True)):
+        return mask
+    return encode(decode(pair[0]) > decode(pair[1]))
+
+
+def unhidden(layers: Sequence[tuple[int, Mask]], size: Size) -> list[tuple[int, Mask]]:
+    """The layers for `paint`, with those that later ones would wholly hide moved to the top."""
+    visible: list[tuple[int, Mask]] = []
+    hidden: list[tuple[int, Mask]] = []
+    covered: list[Rle] = []
+    total = 0
+    for layer in reversed(layers):
+        covered = [coco_mask.merge([*covered, to_rle(layer[1], size)])]
+        before, total = total, int(coco_mask.area(covered[0]))
+        (visible if total > before else hidden).append(layer)
+    return visible[::-1] + hidden
+
+
 def decode(rle: Rle) -> np.ndarray:
     return coco_mask.decode(rle)
 

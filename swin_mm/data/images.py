@@ -13,14 +13,33 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from swin_mm.errors import UserError
+from swin_mm.files import atomic_write
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp"})
+_SUFFIXES = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png",
+    "WEBP": ".webp",
+    "TIFF": ".tif .tiff",
+    "BMP": ".bmp .dib",
+    "AVIF": ".avif",
+    "GIF": ".gif",
+    "JPEG2000": ".jp2 .j2k",
+    "PPM": ".ppm .pgm .pbm .pnm",
+}
+IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES.values()).split())
+# Pictures that are not read, but must not pass unnoticed.
+_UNREAD = (
+    ".heic .heif .hif .jxl .jxr .qoi .tga .pcx .psd .xcf .svg .eps .exr .hdr .pfm .fits .dng .raw "
+    ".cr2 .cr3 .crw .nef .arw .raf .orf .rw2 .pef .srw .dcm .dicom .nii .nii.gz .nrrd .mha .czi "
+    ".nd2 .lif .lsm .oib .vsi .svs .ndpi .mrxs .ecw .sid"
+)
+PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, *_UNREAD.split())
 MAX_PIXELS = 500_000_000
+SIGNATURE = "Predicted by swin_mm"  # the comment in every image file that we write
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP")
 _BANDS = "only grey, RGB, RGBA and CMYK are read. Export the bands you need as an RGB image"
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, KeyError, TypeError, struct.error)
 
@@ -74,6 +93,47 @@ def probe_image(path: Path) -> ImageInfo:
     return ImageInfo(width, height, orientation, size << 32 | zlib.crc32(tail))
 
 
+def load_grey(path: Path, side: int) -> np.ndarray:
+    """An image's upright float32 grey values, perhaps shrunk, but not below `side` pixels."""
+    with open_image(path) as image:
+        image.draft("L", (side, side))  # a JPEG is then decoded only in part
+        pixels = np.atleast_3d(_pixels(image))[..., :3]
+    step = max(1, min(pixels.shape[:2]) // (4 * side))
+    values = np.nan_to_num(pixels[::step, ::step].astype(np.float32)).clip(-1e30, 1e30)
+    return values @ np.ones(pixels.shape[2], np.float32)
+
+
+def save_signed(image: Image.Image, path: Path) -> None:
+    """Write an image file, whole or not at all, that `is_signed` tells from a user's own."""
+    text = PngImagePlugin.PngInfo()
+    text.add_text("comment", SIGNATURE)
+    try:
+        if not (kind := Image.registered_extensions().get(path.suffix.lower())):
+            raise ValueError("unknown file extension")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            image.save(file, kind, quality=90, comment=SIGNATURE, pnginfo=text, compress_level=3)
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot write {path} ({error}). Choose another name or folder.") from error
+
+
+def is_signed(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=("JPEG", "PNG")) as image:
+            return image.info.get("comment") in (SIGNATURE, SIGNATURE.encode())
+    except (*_DECODER_ERRORS, Image.DecompressionBombError):
+        return False
+
+
+def refuse_unsigned(path: Path, flag: str) -> None:
+    """Our own images may be replaced. Others, such as a dataset's true masks, may not."""
+    if path.exists() and not is_signed(path):
+        raise UserError(
+            f"{path} would be overwritten, and it is not an earlier prediction or sheet of ours. "
+            f"Choose another {flag}."
+        )
+
+
 @contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
     """Open an image file, or the image inside a LabelMe file. Any failure names the file."""
@@ -81,9 +141,14 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         file: IO[bytes] = stored
         if path.suffix.lower() == ".json":
             file = io.BytesIO(base64.b64decode(json.load(stored)["imageData"]))
+        if path.suffix.lower() in _UNREAD.split():  # raw files hold a TIFF of their preview
+            raise UnidentifiedImageError
         _vet_tiff_bands(file, str(path))
-        with Image.open(file, formats=_FORMATS) as image:
+        with Image.open(file, formats=[*_SUFFIXES]) as image:
             _vet(image, str(path))
+            # The other frames of a camera's MPO or of a TIFF are previews.
+            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+                raise UserError(f"{path} is an animation. Save each frame as an image.")
             yield image
 
 
@@ -127,7 +192,7 @@ def _named_errors(name: str) -> Iterator[None]:
         raise UserError(f"{name} does not exist. Check the path.") from None
     except UnidentifiedImageError:
         raise UserError(
-            f"{name} is not a readable JPEG, PNG, WebP, TIFF or BMP image. Convert or replace it."
+            f"{name} is not a readable image ({', '.join(_SUFFIXES)}). Convert or replace it."
         ) from None
     except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise _too_large(name) from None

@@ -1,6 +1,8 @@
 """What every reader of objects shares: laying labels on the upright image, and cleaning them."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from swin_mm.data.description import Description, Instance, Sample
@@ -27,24 +29,50 @@ class Shape:
     crowd: bool = False
 
 
-def find_frame(folder: Folder, name: str, info: ImageInfo, declared: Size | None) -> Frame | None:
-    """Which pixels were labelled, as told by the labels' size. None, with a report, if neither."""
-    upright = info.height, info.width
-    stored = upright[::-1] if info.orientation > 4 else upright
-    if declared in (None, upright):
-        return Frame(upright, 1, upright)
+def find_frames(
+    folder: Folder, images: Sequence[tuple[str, ImageInfo, Size | None]]
+) -> list[Frame | None]:
+    """Which pixels each image's labels lie on, given their size. None where it is not the image's.
+
+    That size tells stored pixels from upright ones only if EXIF swaps an image's unequal sides.
+    What those images show holds for the others too.
+    """
+    told: dict[bool | None, list[str]] = defaultdict(list)
+    readings = [_is_stored(folder, *image[1:]) for image in images]
+    for (name, info, _), stored in zip(images, readings, strict=True):
+        if info.orientation != 1:
+            told[stored].append(name)
+    if len(told) == 3 and not folder.options.exif:
+        raise UserError(
+            f"{told[True][0]} was labelled as it is stored, and {told[False][0]} upright, as its "
+            f"EXIF tag turns it. For {some(told[None])}, pass --exif stored or --exif upright."
+        )
+    usual = folder.options.exif == "stored" if folder.options.exif else True in told
+    frames: list[Frame | None] = []
+    for (_, info, declared), stored in zip(images, readings, strict=True):
+        upright = info.height, info.width
+        orientation = info.orientation if (usual if stored is None else stored) else 1
+        own = upright[::-1] if orientation > 4 else upright
+        if declared in (None, own) or folder.options.size_mismatch == "keep":
+            frames.append(Frame(own, orientation, upright))
+        else:
+            scales = folder.options.size_mismatch == "scale"
+            frames.append(Frame(declared, orientation, upright) if declared and scales else None)
+    return frames
+
+
+def _is_stored(folder: Folder, info: ImageInfo, declared: Size | None) -> bool | None:
+    if info.orientation <= 4 or info.height == info.width or not declared:
+        return None
+    fits = sorted(declared) == sorted((info.height, info.width))
+    if not (fits or folder.options.size_mismatch == "scale"):
+        return None
+    return (declared[0] > declared[1]) != (info.height > info.width)
+
+
+def misfit(info: ImageInfo, declared: Size | None) -> str:
     assert declared is not None
-    if declared == stored:
-        return Frame(stored, info.orientation, upright)
-    if folder.options.size_mismatch == "keep":
-        return Frame(upright, 1, upright)
-    if folder.options.size_mismatch == "scale":
-        is_turned = (declared[0] > declared[1]) != (info.height > info.width)
-        return Frame(declared, info.orientation if is_turned and stored != upright else 1, upright)
-    folder.report(
-        RESIZED, f"{name} is {info.width}×{info.height}, its labels {declared[1]}×{declared[0]}"
-    )
-    return None
+    return f"is {info.width}×{info.height}, its labels {declared[1]}×{declared[0]}"
 
 
 def refuse_if_mostly_resized(folder: Folder, kept: int) -> None:
@@ -65,12 +93,14 @@ class Collector:
     boxes: int = 0
     fractions: int = 0  # boxes that look like fractions of the image
     outside: int = 0  # boxes that reach far outside it
+    normalised: bool = False  # whether coordinates are meant as such fractions
+    waiting: list[tuple] = field(default_factory=list)
 
-    def locate(self, written: str, beside: str) -> str | None:
+    def locate(self, written: str, beside: str, labelled: bool = True) -> str | None:
         """The image that an annotation file means, or None with a report."""
         found = self.folder.find_images(written, beside)
         if not found:
-            self.folder.report(MISSING, written)
+            self.folder.leave_out(MISSING, written, labelled=labelled)
         elif len({(self.folder.root / name).read_bytes() for name in found[:8] if found[1:]}) > 1:
             raise UserError(
                 f"{beside} names {written}, which could be any of {some(found)}. "
@@ -84,30 +114,35 @@ class Collector:
         name: str,
         shapes: list[Shape],
         declared: Size | None = None,
-        *,
-        normalised: bool = False,
         image_id: int | None = None,
     ) -> None:
-        samples = self.splits.setdefault(split, [])
-        if not (info := self.folder.probe(name)):
-            return
-        if not (frame := find_frame(self.folder, name, info, declared)):
-            return
-        if normalised:
-            frame = frame._replace(source=(1, 1))
-        instances: list[Instance] = []
-        seen: dict[tuple[int, Box], Instance] = {}
-        for shape in shapes:
-            if instance := self._clean(shape, frame, name):
+        self.splits.setdefault(split, [])
+        if info := self.folder.probe(name, bool(shapes)):
+            self.folder.accounted.add(name)
+            self.waiting.append((name, info, declared, split, shapes, image_id))
+
+    def _place_shapes(self) -> None:
+        frames = find_frames(self.folder, [entry[:3] for entry in self.waiting])
+        self.waiting.reverse()  # each is freed as it is done
+        for frame in frames:
+            name, info, declared, split, shapes, image_id = self.waiting.pop()
+            if not frame:
+                self.folder.leave_out(RESIZED, name, misfit(info, declared), bool(shapes))
+                continue
+            if self.normalised:
+                frame = frame._replace(source=(1, 1))
+            sample = Sample(self.folder.root / name, info.width, info.height)
+            sample.image_id, sample.fingerprint = image_id, info.fingerprint
+            seen: dict[tuple[int, Box], Instance] = {}
+            for instance in filter(None, (self._clean(shape, frame, name) for shape in shapes)):
                 twin = seen.setdefault((instance.label, instance.box), instance)
                 if twin is not instance and twin == instance:
                     self.folder.report("Objects labelled twice, kept as they are", name)
-                instances.append(instance)
-        sample = Sample(self.folder.root / name, info.width, info.height, instances)
-        sample.image_id, sample.fingerprint = image_id, info.fingerprint
-        samples.append(sample)
+                sample.instances.append(instance)
+            self.splits[split].append(sample)
 
     def describe(self, format: str, classes: list[str], class_ids: list[int]) -> Description:
+        self._place_shapes()
         refuse_if_mostly_resized(self.folder, sum(map(len, self.splits.values())))
         if self.boxes and self.fractions == self.boxes:
             raise UserError("Every box lies within the first pixel. Write coordinates in pixels.")

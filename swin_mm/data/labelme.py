@@ -4,7 +4,6 @@ import base64
 import io
 import math
 import posixpath
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,16 @@ from swin_mm.data.class_names import clean_name, find_class_table
 from swin_mm.data.coco import Record, declared_size
 from swin_mm.data.description import EVERY_CLASS, Description
 from swin_mm.data.folder import Folder, stem
-from swin_mm.data.geometry import Mask, Size, as_polygon, box_polygon, encode, extent, union
+from swin_mm.data.geometry import (
+    Mask,
+    Size,
+    as_polygon,
+    box_polygon,
+    encode,
+    extent,
+    union,
+    without,
+)
 from swin_mm.data.images import MAX_PIXELS
 from swin_mm.data.instances import BAD_MASK, MISSING, Collector, Shape
 from swin_mm.data.splits import split_by_folder
@@ -22,6 +30,8 @@ from swin_mm.errors import UserError
 
 _NO_CLASS = ("__ignore__", "_background_")
 _NO_AREA = ("point", "points", "line", "linestrip")
+# The last two are X-AnyLabeling's. Like the two before them, they list their corners.
+_AREAS = "rectangle circle mask polygon oriented_rectangle rotation quadrilateral"
 
 
 def is_labelme(content: Any) -> bool:
@@ -31,7 +41,7 @@ def is_labelme(content: Any) -> bool:
 def read_labelme(folder: Folder, files: dict[str, Record]) -> Description:
     drawn = {name: _drawn_shapes(folder, name, content) for name, content in files.items()}
     used = {shape["label"] for shapes in drawn.values() for shape in shapes}
-    table = find_class_table(folder)
+    table = find_class_table(folder, by_number=False)
     listed = [row.name for row in table.rows] if table else []
     if table:
         folder.report_each(f"Labels not in {table.source}", sorted(used - {*listed, *_NO_CLASS}))
@@ -47,42 +57,50 @@ def read_labelme(folder: Folder, files: dict[str, Record]) -> Description:
     owners: dict[str, str] = {}
     for name, split in split_by_folder(folder, files).items():
         collector.splits.setdefault(split, [])
-        if not (image := _locate(collector, name, files[name])) or not (
-            info := folder.probe(image)
-        ):
+        if not (image := _locate(collector, name, files[name])):
             continue
         if (owner := owners.setdefault(image, name)) != name:
             raise UserError(
                 f"{owner} and {name} both label {image}. Choose with --annotations FOLDER."
             )
         declared = declared_size(files[name], "imageHeight", "imageWidth")
-        size = declared or (info.height, info.width)
-        groups = defaultdict(list)
-        for index, shape in enumerate(drawn[name]):
-            group = index if shape.get("group_id") is None else str(shape["group_id"])
-            if (mask := _mask(shape, size)) is None:
-                folder.report(BAD_MASK, name)
-            elif shape["label"] != "_background_":
-                groups[labels[shape["label"]], group].append((shape["shape_type"], mask))
-        shapes = []
-        for (label, _), parts in groups.items():
-            outlines = [mask for kind, mask in parts if kind != "rectangle"]
-            whole = union([mask for _, mask in parts], size)
-            box, mask = (None, whole) if outlines or fill else (extent(whole), None)
-            shapes.append(Shape(label, box, mask, crowd=label == EVERY_CLASS))
-        collector.add(split, image, shapes, declared)
+        if declared and math.prod(declared) <= MAX_PIXELS:
+            size = declared
+        elif info := folder.probe(image):
+            size = info.height, info.width
+        else:
+            continue
+        collector.add(
+            split, image, _objects(folder, name, drawn[name], size, labels, fill), declared
+        )
+    folder.accounted.update(files)
+    description = collector.describe("labelme", classes, list(range(1, len(classes) + 1)))
+    description.is_stacked = True
+    return description
 
-    folders = set(map(posixpath.dirname, owners))
-    embedded = {posixpath.splitext(name)[0] for name in files}
-    unlabelled = (
-        name
-        for name in folder.images
-        if posixpath.dirname(name) in folders
-        and name not in owners
-        and posixpath.splitext(name)[0] not in embedded
-    )
-    folder.report_each("Images with no LabelMe file, left out", unlabelled)
-    return collector.describe("labelme", classes, list(range(1, len(classes) + 1)))
+
+def _objects(
+    folder: Folder, name: str, drawn: list[Record], size: Size, labels: dict[str, int], fill: bool
+) -> list[Shape]:
+    """One for each group, in the order in which their last parts were drawn."""
+    groups: dict[tuple, list[tuple[str, Mask]]] = {}
+    for index, shape in enumerate(drawn):
+        if (mask := _mask(shape, size)) is None:
+            folder.report(BAD_MASK, name)
+        elif shape["label"] == "_background_":  # it erases what was drawn before
+            for parts in groups.values():
+                parts[:] = ((kind, without(part, mask, size)) for kind, part in parts)
+        else:
+            group = index if shape.get("group_id") is None else str(shape["group_id"])
+            key = labels[shape["label"]], group
+            groups[key] = [*groups.pop(key, ()), (shape["shape_type"], mask)]
+    shapes = []
+    for (label, _), parts in groups.items():
+        whole = union([mask for _, mask in parts], size)
+        is_outline = fill or any(kind != "rectangle" for kind, _ in parts)
+        box, mask = (None, whole) if is_outline else (extent(whole), None)
+        shapes.append(Shape(label, box, mask, crowd=label == EVERY_CLASS))
+    return shapes
 
 
 def _locate(collector: Collector, name: str, content: Record) -> str | None:
@@ -96,7 +114,7 @@ def _locate(collector: Collector, name: str, content: Record) -> str | None:
         return collector.locate(written, name)
     if folder.json(name).get("imageData"):
         return name
-    folder.report(MISSING, written)
+    folder.leave_out(MISSING, written, f"of {name}")
     return None
 
 
@@ -111,6 +129,11 @@ def _drawn_shapes(folder: Folder, name: str, content: Record) -> list[Record]:
         shape["shape_type"] = shape.get("shape_type") or "polygon"
         if shape["shape_type"] in _NO_AREA:
             folder.report("Points and lines, which have no area, left out", name)
+        elif shape["shape_type"] not in _AREAS.split():
+            raise UserError(
+                f"{name} has a shape of the type {shape['shape_type']!r}, which is not read. "
+                "Draw it as a polygon."
+            )
     return [shape for shape in shapes if shape["shape_type"] not in _NO_AREA]
 
 
@@ -123,7 +146,7 @@ def _mask(shape: Record, size: Size) -> Mask | None:
         if shape["shape_type"] == "rectangle":
             return box_polygon((x1, y1, x2, y2))
         if shape["shape_type"] == "mask":
-            return _pasted(shape["mask"], int(x1), int(y1), size)
+            return _pasted(shape["mask"], round(x1), round(y1), size)
         if shape["shape_type"] == "circle":
             centre, rim = points
             angles = np.linspace(0, 2 * math.pi, 64, endpoint=False)

@@ -17,12 +17,19 @@ from swin_mm.data.mask_files import (
     code_text,
     colour_codes,
 )
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, some
 
 _VOC_NAMES = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse "
     "motorbike person pottedplant sheep sofa train tvmonitor"
 )
+_CITYSCAPES = {
+    **{7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole"},
+    **{19: "traffic light", 20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky"},
+    **{24: "person", 25: "rider", 26: "car", 27: "truck", 28: "bus", 31: "train"},
+    **{32: "motorcycle", 33: "bicycle"},
+}
+_STRAY = 0.02  # of the pixels at 0 and of those at 255
 _VOC_VOID = COLOUR | 0xE0E0C0
 _VOID_NAMES = {"background", "_background_", "void", "ignore", "unlabeled", "unlabelled", "unknown"}
 
@@ -53,6 +60,7 @@ def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> Description:
         elif where.keys() == {0, 255} and not _names_255(table):
             classes = _two_classes(table, [0], [255])
         else:
+            _refuse_nearly_binary(scans, by_colour, table, options.ignore_value)
             classes = _by_value(table, where, held, options.ignore_value)
 
     classes = [c for c in classes if c.codes != [options.ignore_value] and c.name != "__ignore__"]
@@ -68,6 +76,7 @@ def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> Description:
         )
     ignored = {255, _VOC_VOID, options.ignore_value} - {255 if options.ignore_value == -1 else None}
     ignored |= {0} if _is_ade(scans) else set()
+    ignored |= set(range(34)) if _cityscapes_ids(scans) == "labelIds" else set()
     ignored |= {code for code, (_, row) in coloured.items() if row.name == "__ignore__"}
     labels = {code: IGNORE for code in where if code in ignored}
     labels |= {code: label for label, entry in enumerate(merged.values()) for code in entry.codes}
@@ -77,11 +86,16 @@ def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> Description:
     ids = [entry.id for entry in merged.values()]
     description = Description(folder.root, "masks", "semantic", list(merged), ids)
     description.coding = MaskCoding(labels, by_colour)
+    in_colour = max(where) >= COLOUR and threshold is None
     if not table or table.source == "ADE20K":
         description.positions = list(range(len(ids))) if table or ids == [0, 255] else ids
-        folder.report("No file names the classes; see --class-names.")
-    if max(where) >= COLOUR and threshold is None:
+        remedy = "write labelmap.txt, with `NAME:R,G,B` on each line" if in_colour else ""
+        folder.report(f"No file names the classes; {remedy or 'see --class-names'}.")
+    listed = {row.name: row.colour for _, row in coloured.values() if row.colour}
+    if in_colour:
         description.palette = [code_colour(entry.codes[0]) for entry in merged.values()]
+    elif listed.keys() >= merged.keys():
+        description.palette = [listed[name] for name in merged]
     return description
 
 
@@ -98,16 +112,27 @@ def _is_ade(scans: dict[str, MaskScan]) -> bool:
     return all(re.fullmatch(r"ade_(train|val)_\d{8}", stem(name)) for name in scans)
 
 
+def _cityscapes_ids(scans: dict[str, MaskScan]) -> str | None:
+    """Which of its two numberings the masks have, if they are Cityscapes'."""
+    for kind in ("labelIds", "labelTrainIds"):
+        if all(re.search(rf"_gt(Fine|Coarse)_{kind}\.png$", name) for name in scans):
+            return kind
+    return None
+
+
 def _names_255(table: ClassTable | None) -> bool:
     return table is not None and any(row.id == 255 for row in table.rows)
 
 
 def _known_table(scans: dict[str, MaskScan]) -> ClassTable | None:
-    """The classes of Pascal VOC and ADE20K, known by their file names."""
+    """The classes of Pascal VOC, ADE20K and Cityscapes, known by their file names."""
     if all(re.search(r"SegmentationClass\w*/20(0[7-9]|1[0-2])_\d{6}\.png$", n) for n in scans):
         return ClassTable("Pascal VOC", [ClassRow(name) for name in _VOC_NAMES.split()])
     if _is_ade(scans):
         return ClassTable("ADE20K", [ClassRow(f"class {i}", i) for i in range(1, 151)])
+    if kind := _cityscapes_ids(scans):
+        ids = _CITYSCAPES if kind == "labelIds" else range(len(_CITYSCAPES))
+        return ClassTable("Cityscapes", list(map(ClassRow, _CITYSCAPES.values(), ids, strict=True)))
     return None
 
 
@@ -148,6 +173,24 @@ def _refuse_smoothed(scans: dict[str, MaskScan]) -> None:
                 "Export masks as PNG, resized only by nearest neighbour; for black and white "
                 "masks, pass --mask-threshold 128."
             )
+
+
+def _refuse_nearly_binary(
+    scans: dict[str, MaskScan], by_colour: bool, table: ClassTable | None, ignored: int | None
+) -> None:
+    """A few stray pixels in black and white masks must not make all of the white unlabelled."""
+    if ignored is not None or (table and (len(table.rows) > 2 or _names_255(table))):
+        return
+    pixels = sum(
+        (Counter(coded_counts(scan, by_colour)) for scan in scans.values()), Counter[int]()
+    )
+    black, white = pixels.pop(0, 0), pixels.pop(255, 0)
+    if 0 < pixels.total() < _STRAY * min(black, white):
+        raise UserError(
+            f"The masks are 0 and 255 but for {pixels.total():,} pixels, which have "
+            f"{some([str(value) for value in sorted(pixels)])}. Pass --mask-threshold 128 if they "
+            "are black and white, or --ignore-value 255 if 255 is unlabelled."
+        )
 
 
 def _two_classes(table: ClassTable | None, dark: list[int], bright: list[int]) -> list[_Class]:

@@ -85,6 +85,8 @@ def _read(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | None
         codes = np.asarray(image)
         entries = np.reshape([*(image.getpalette() or ()), *[0] * 768][:768], (256, 3))
         palette = colour_codes(entries)
+        if image.format == "GIF" and palette.max() < COLOUR:  # a grey GIF lists just its own greys
+            codes, palette = palette[codes], None
     elif image.mode in ("1", "L"):
         codes = np.asarray(image.convert("L"))
     elif image.mode.startswith(("I", "F")):

@@ -4,13 +4,14 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from functools import lru_cache
+from itertools import product
 
 from swin_mm.data.description import IGNORE, Description, Sample
 from swin_mm.data.folder import Folder, stem, words
-from swin_mm.data.instances import find_frame, refuse_if_mostly_resized
+from swin_mm.data.instances import RESIZED, find_frames, misfit, refuse_if_mostly_resized
 from swin_mm.data.mask_classes import coded_counts, describe_classes
 from swin_mm.data.mask_files import MaskScan, scan_mask
-from swin_mm.data.splits import SPLIT_WORDS, split_by_folder
+from swin_mm.data.splits import SPLIT_WORDS, role_of, split_by_folder
 from swin_mm.errors import UserError, some
 
 _MASK_WORDS = {
@@ -22,13 +23,20 @@ _IMAGE_WORDS = {"image", "images", "img", "imgs", "photo", "photos", "frames", "
 _FILLER = {"dir", "jpeg", "class", "ground", "fine", "png", "raw", "rgb", "original", "originals"}
 # Pictures beside the masks that are neither images nor class masks.
 _OTHER = re.compile(
-    r"SegmentationObject|Visuali[sz]ation|annotations_instance|gtFine_(instanceIds|color)\.png$",
+    r"SegmentationObject|Visuali[sz]ation|annotations_instance|gt(Fine|Coarse)_(instance\w*|color)\.png$",
     re.I,
 )
 _MASK_ENDING = re.compile(
-    r"[-_. ](masks?|labels?|gt|seg|segmentation|ann|annotation|lab|l|m|gtfine_label(train)?ids)$"
+    r"[-_. ](masks?|labels?|gt|seg|segmentation|ann|annotation|lab|l|m|manual\d?"
+    r"|gt(fine|coarse)_label(train)?ids)$"
 )
-_IMAGE_ENDING = re.compile(r"(_leftimg8bit|_sat)$")
+_IMAGE_ENDING = re.compile(r"(_leftimg8bit|_sat|_training|_test)$")
+
+
+def looks_like_labels(name: str) -> bool:
+    """Whether a file's name or folder says that it holds labels."""
+    by_name = _OTHER.search(name) or _MASK_ENDING.search(stem(name))
+    return bool(by_name) or _holds_masks(posixpath.dirname(name))
 
 
 def find_pairs(folder: Folder) -> dict[str, list[str]]:
@@ -37,7 +45,7 @@ def find_pairs(folder: Folder) -> dict[str, list[str]]:
     # A word in a folder above everything, such as `road_segmentation`, says nothing.
     common = len(posixpath.commonpath(names or [""]))
     in_mask_folder = {name: _holds_masks(posixpath.dirname(name)[common:]) for name in names}
-    stems = {(posixpath.dirname(name), _image_stem(name)) for name in names}
+    stems = {(posixpath.dirname(name), own) for name in names for own in _image_stems(name)}
     endings = {
         name
         for name in names
@@ -54,12 +62,17 @@ def find_pairs(folder: Folder) -> dict[str, list[str]]:
     by_words = defaultdict(list)
     for name in names:
         if name not in masks:
-            by_stem[_image_stem(name), _place(posixpath.dirname(name))].append(name)
-            by_stem[_image_stem(name), None].append(name)
+            for key in product(_image_stems(name), (_place(posixpath.dirname(name)), None)):
+                by_stem[key].append(name)
             by_words[_plain(stem(name)), _place(posixpath.dirname(name))].append(name)
 
-    pairs = {}
-    for mask in folder.selected(sorted(masks)):
+    chosen, pairs = folder.selected(sorted(masks)), {}
+    # A script adds these to Cityscapes. Our predictions are labels only if the user says so.
+    unwanted = {
+        name.replace("_labelIds.", "_labelTrainIds.") for name in chosen if "_labelIds." in name
+    }
+    unwanted |= set() if folder.options.annotations else folder.signed(chosen)
+    for mask in (name for name in chosen if name not in unwanted):
         place, own = _place(posixpath.dirname(mask)), stem(mask)
         bases = own, _MASK_ENDING.sub("", own), stem(own)  # the last for `a.jpg.png`
         tries = (
@@ -77,23 +90,28 @@ def read_masks(folder: Folder, pairs: dict[str, list[str]]) -> Description:
     samples: dict[str, list[Sample]] = {split: [] for split in splits.values()}
     scans: dict[str, MaskScan] = {}
     owners: dict[str, Sample] = {}
-    for image, split in splits.items():
-        mask = mask_of[image]
+    folder.accounted.update(mask_of, mask_of.values())
+    readable = []
+    for image in splits:
         try:
-            scan = scan_mask(folder.root / mask)
+            scans[mask_of[image]] = scan = scan_mask(folder.root / mask_of[image])
         except UserError as error:
-            folder.report_unreadable(error)
+            folder.leave_unreadable(mask_of[image], error)
             continue
-        if not (info := folder.probe(image)):
+        if info := folder.probe(image):
+            readable.append((image, info, scan.size))
+    for (image, info, size), frame in zip(readable, find_frames(folder, readable), strict=True):
+        mask = mask_of[image]
+        if not frame:
+            folder.leave_out(RESIZED, image, f"(mask {mask}) {misfit(info, size)}")
             continue
-        if not (frame := find_frame(folder, f"{image} (mask {mask})", info, scan.size)):
-            continue
-        if frame.source != scan.size:
+        if frame.source != size:
             raise UserError(f"{mask} must cover {image}: pass --size-mismatch scale, not keep.")
         sample = Sample(folder.root / image, info.width, info.height, fingerprint=info.fingerprint)
         sample.mask_path, sample.mask_orientation = folder.root / mask, frame.orientation
-        scans[mask], owners[mask] = scan, sample
-        samples[split].append(sample)
+        owners[mask] = sample
+        samples[splits[image]].append(sample)
+    scans = {mask: scans[mask] for mask in owners}
     refuse_if_mostly_resized(folder, len(scans))
     if not scans:
         raise UserError(f"No image and mask can be used. {' '.join(folder.problems)}")
@@ -111,33 +129,29 @@ def read_masks(folder: Folder, pairs: dict[str, list[str]]) -> Description:
         sample.pixels = dict(pixels)
         if not pixels:
             folder.report("Masks with no labelled pixel", mask)
+    if len(samples) > 1 and not any(sample.pixels for sample in samples.get("test", ())):
+        samples.pop("test", None)  # benchmarks keep those labels to themselves
     return description
 
 
 def _one_to_one(folder: Folder, pairs: dict[str, list[str]]) -> dict[str, str]:
     """The mask of each image, in the order of the images."""
     mask_of: dict[str, str] = {}
+    roles = {role_of(mask) for mask, images in pairs.items() if images}
     for mask, images in pairs.items():
         if not images:
-            folder.report("Masks with no image", mask)
+            folder.leave_out("Masks with no image", mask, labelled=role_of(mask) in roles)
         elif len(images) > 1:
             raise UserError(f"{mask} could be the mask of {some(images)}. Move the others away.")
         elif (other := mask_of.setdefault(images[0], mask)) != mask:
             raise UserError(
                 f"{images[0]} has two masks, {other} and {mask}. Choose with --annotations FOLDER."
             )
-    homes = set(map(posixpath.dirname, mask_of))
-    unpaired = (
-        name
-        for name in folder.images
-        if name not in mask_of and name not in pairs and posixpath.dirname(name) in homes
-    )
-    folder.report_each("Images with no mask, left out", unpaired)
     return dict(sorted(mask_of.items()))
 
 
-def _image_stem(name: str) -> str:
-    return _IMAGE_ENDING.sub("", stem(name))
+def _image_stems(name: str) -> set[str]:
+    return {stem(name), _IMAGE_ENDING.sub("", stem(name))}
 
 
 @lru_cache(maxsize=4096)

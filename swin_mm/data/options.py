@@ -50,6 +50,19 @@ class ReadOptions:
         "labels made for another image size: scale them to the image, or keep their coordinates",
         choices=("scale", "keep"),
     )
+    exif: str | None = _option(
+        "whether photos that an EXIF tag turns were labelled as they are stored, or upright",
+        choices=("stored", "upright"),
+    )
+    yolo_rows: str | None = _option(
+        "what YOLO rows of more than a box hold: its keypoints, or a polygon in its place",
+        choices=("keypoints", "polygons"),
+    )
+    max_lost: float | None = _option(
+        "the share of the labelled images that faults may cost before reading stops (default 0.1)",
+        type=float,
+        metavar="SHARE",
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> ReadOptions:
@@ -62,7 +75,8 @@ class ReadOptions:
             if name not in known:
                 raise UserError(f"{name!r} is not a dataset option. They are: {', '.join(known)}.")
             kind, choices = known[name].get("type", str), known[name].get("choices")
-            if not isinstance(value, kind) or (choices and value not in choices):
+            fits = isinstance(value, int | float if kind is float else kind)
+            if not fits or (choices and value not in choices):
                 wanted = " or ".join(choices) if choices else f"a value of type {kind.__name__}"
                 raise UserError(f"--{name.replace('_', '-')} takes {wanted}, not {value!r}.")
         return cls(**given)

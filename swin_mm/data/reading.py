@@ -5,36 +5,95 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from swin_mm.data import coco, labelme, mask_folders, yolo
+from swin_mm.data.accounting import excess_loss, name_unused_files
 from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Instance, Sample
-from swin_mm.data.folder import UNREADABLE, Folder, stem, words
-from swin_mm.data.instances import MISSING, RESIZED
+from swin_mm.data.folder import OURS, Folder, stem, words
+from swin_mm.data.hold_out import Halves, SplitRecord, hold_out, hold_out_by_name
 from swin_mm.data.options import ReadOptions
-from swin_mm.data.splits import SPLIT_WORDS, SPLITS, hold_out
+from swin_mm.data.splits import SPLIT_WORDS, SPLITS
 from swin_mm.errors import UserError, some
 
 TASKS = ("instance", "box", "semantic")
 _STRAY_BOXES = 0.1  # up to this share of objects may lack a mask without a flag
-_LOSSES = {MISSING, RESIZED, UNREADABLE, yolo.BAD_FILE}
 _ANNOTATION_WORDS = {"annotation", "annotations", "instances", "result", "coco", *SPLIT_WORDS}
 
+# All that was read before checkpoints held a `SplitRecord`.
+_FIRST_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".json"
+
+
+@dataclass
+class _Reading:
+    """A folder with the splits that it names itself."""
+
+    description: Description
+    options: ReadOptions
+    excess_loss: str | None
+
+    @property
+    def lacks_validation(self) -> bool:
+        return "train" in self.description.splits and "val" not in self.description.splits
+
+    @cached_property
+    def held_out(self) -> tuple[Halves, list[str]]:
+        samples, notes = self.description.splits["train"], list[str]()
+        train, val = hold_out(samples, notes.append)
+        notes.insert(
+            0,
+            f"There is no validation split, so {len(val):,} of the {len(samples):,} training "
+            "images are held out, the same ones each time."
+            if train is not val
+            else "Too few images have labels to hold any out: scores are on the training images.",
+        )
+        return (train, val), notes
+
+
 # The last folder read, kept for as long as its files stay as they are.
-_cache: dict[Any, Description] = {}
+_cache: dict[Any, _Reading] = {}
 
 
 def read_dataset(
-    root: str | os.PathLike[str], task: str | None = None, **options: Any
+    root: str | os.PathLike[str],
+    task: str | None = None,
+    record: SplitRecord | None = None,
+    **options: Any,
 ) -> Description:
     """Describe the dataset in a folder, for a model of the given task or as its labels allow.
 
     `options` are the fields of `ReadOptions`. The result is "box" where "instance" was asked of
-    data that has no masks.
+    data that has no masks. A run's `record` stands in for a validation split that the folder lacks.
     """
+    reading = _reading(root, task, options)
+    splits, problems = reading.description.splits, reading.description.problems
+    paths = (sample.path for samples in splits.values() for sample in samples)
+    if reading.excess_loss and not (record and record.is_within(paths)):  # then the run lost none
+        raise UserError(reading.excess_loss)
+    if reading.lacks_validation:
+        halves, notes = (record.divide(splits["train"]), []) if record else reading.held_out
+        splits, problems = splits | dict(zip(SPLITS, halves, strict=False)), problems + notes
+    splits = {split: splits[split] for split in SPLITS if splits.get(split)}
+    description = replace(reading.description, splits=splits, problems=problems)
+    return _for_task(description, task, reading.options.box_only)
+
+
+def record_by_name(root: str | os.PathLike[str], task: str, **options: Any) -> SplitRecord:
+    """The record of a run that kept none, made from its data by the rules that it followed."""
+    reading = _reading(root, task, options)
+    splits = {
+        split: [sample for sample in own if sample.path.name.lower().endswith(_FIRST_SUFFIXES)]
+        for split, own in reading.description.splits.items()
+    }
+    if reading.lacks_validation and splits["train"]:
+        splits["train"], splits["val"] = hold_out_by_name(splits["train"])
+    return SplitRecord.of({name: [s.path for s in splits.get(name, ())] for name in SPLITS[:2]})
+
+
+def _reading(root: str | os.PathLike[str], task: str | None, options: dict[str, Any]) -> _Reading:
     if task not in (None, *TASKS):
         raise UserError(f"The task is {', '.join(TASKS)} or None, not {task!r}.")
     folder = Folder(Path(os.path.abspath(os.path.expanduser(root))), ReadOptions.parse(options))
@@ -44,11 +103,12 @@ def read_dataset(
         was_collecting = gc.isenabled()
         gc.disable()  # millions of new objects and no cycles: collecting would double the time
         try:
-            _cache[key] = _read(folder, prefer_masks=task == "semantic")
+            description = _read(folder, prefer_masks=task == "semantic")
         finally:
             if was_collecting:
                 gc.enable()
-    return _for_task(_cache[key], task, folder.options.box_only)
+        _cache[key] = _Reading(description, folder.options, excess_loss(folder, description))
+    return _cache[key]
 
 
 def _read(folder: Folder, prefer_masks: bool) -> Description:
@@ -70,19 +130,10 @@ def _read(folder: Folder, prefer_masks: bool) -> Description:
     description = readers[wanted]()
     splits = description.splits
     for split in [split for split, samples in splits.items() if not samples]:
-        if split == "train" or (split == "val" and folder.reports.keys() & _LOSSES):
+        if split == "train" or (split == "val" and folder.lost):
             raise UserError(f"No {split} image can be used. {' '.join(folder.problems)}".strip())
         del splits[split]
-    if "train" in splits and "val" not in splits:
-        total = len(splits["train"])
-        splits["train"], splits["val"] = hold_out(splits["train"])
-        folder.report(
-            f"There is no validation split, so {len(splits['val']):,} of the {total:,} training "
-            "images are held out, the same ones each time."
-            if splits["train"] is not splits["val"]
-            else "Too few images have labels to hold any out: scores are on the training images."
-        )
-    description.splits = {split: splits[split] for split in SPLITS if split in splits}
+    name_unused_files(folder)
     description.problems = folder.problems
     if "" in description.classes:
         raise UserError("A class has an empty name. Name it in the annotation files.")
@@ -120,7 +171,7 @@ def _json_files(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
             # Carrying on without a whole annotation file would change the splits.
             if stem(name) not in folder.by_stem and _ANNOTATION_WORDS.intersection(words(name)):
                 raise
-            folder.report_unreadable(error)
+            folder.leave_unreadable(name, error, labelled=stem(name) in folder.by_stem)
             continue
         if coco.is_coco(content):
             coco_files[name] = content
@@ -142,7 +193,10 @@ def _nothing_found(folder: Folder) -> UserError:
         hint = f"Unpack {posixpath.basename(archives[0])} first."
     elif folder.having(".xml"):
         hint = "XML annotations are not read: export COCO JSON or YOLO instead."
-    found = f"{folder.root} has {len(folder.images):,} images and no labels for them."
+    if OURS in folder.reports:
+        hint = "To train on masks that began as our predictions, pass --annotations FOLDER."
+    count = len(set(folder.images) - folder.accounted)
+    found = f"{folder.root} has {count:,} images and no labels for them."
     return UserError(" ".join([found, hint, *folder.problems]))
 
 

@@ -1,16 +1,19 @@
 """YOLO boxes and polygons: one text file an image, with `data.yaml` or a list of names."""
 
 import posixpath
+from array import array
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import yaml
 
-from swin_mm.data.class_names import clean_name, find_class_table
+from swin_mm.data.class_names import ClassRow, ClassTable, clean_name, find_class_table
 from swin_mm.data.description import Description
-from swin_mm.data.folder import Folder, fold, stem, words
+from swin_mm.data.folder import Folder, fold, stem
 from swin_mm.data.geometry import as_polygon
 from swin_mm.data.instances import Collector, Shape
-from swin_mm.data.splits import SPLIT_WORDS, split_by_folder
+from swin_mm.data.splits import SPLIT_WORDS, role_of, split_by_folder
 from swin_mm.errors import UserError, some
 
 MAX_CLASSES = 10_000
@@ -19,7 +22,7 @@ BAD_FILE = "Bad label files, left out with their images"
 
 def find_label_files(folder: Folder) -> dict[str, str]:
     """The label file of each image that has one: beside it, or in `labels` for `images`."""
-    texts = {fold(name): name for name in folder.selected(folder.having(".txt"))}
+    texts = {fold(name): name for name in folder.having(".txt")}
     found = {}
     for image in folder.images if texts else ():
         *folders, base = fold(posixpath.splitext(image)[0] + ".txt").split("/")
@@ -30,61 +33,55 @@ def find_label_files(folder: Folder) -> dict[str, str]:
             for swap in ("labels", "label", "annotations")
         ]
         paths = ("/".join([*place, base]) for place in [*places, folders, [*folders, "labels"]])
-        if path := next((path for path in paths if path in texts), None):
-            found[image] = texts[path]
-    return found
+        if own := [texts[path] for path in paths if path in texts]:
+            found[image] = (folder.selected(own) or own)[0]
+    return found if folder.selected(found.values()) else {}
 
 
 def read_yolo(folder: Folder, label_files: dict[str, str]) -> Description:
     config_name, config = _find_config(folder)
     source, names = _class_names(folder, config_name, config)
-    splits = _configured_splits(folder, config_name, config)
-    if not splits:
-        # A folder below `images` counts even if no image in it has objects.
-        homes = set(map(posixpath.dirname, label_files))
-        images = (n for n in folder.images if posixpath.dirname(n) in homes or "images/" in fold(n))
-        for image, split in split_by_folder(folder, images).items():
-            splits.setdefault(split, []).append(image)
-
-    collector = Collector(folder)
-    seen: set[int] = set()
-    for split, members in splits.items():
-        if not any(image in label_files for image in members):
-            if split == "test":
-                folder.report("The test split has no label files and is left out.")
-                continue
+    selected = set(folder.selected(label_files.values()))
+    splits = _splits(folder, config_name, config, label_files)
+    for split, members in list(splits.items()):
+        members[:] = (n for n in members if n not in label_files or label_files[n] in selected)
+        if any(image in label_files for image in members):
+            continue
+        if members and split != "test" and not folder.options.annotations:
             raise UserError(
                 f"No image of the {split} split has a label file. For {members[0]}, put "
                 f"{stem(members[0])}.txt beside it or in a `labels` folder that mirrors `images`."
             )
+        del splits[split]
+    used = dict.fromkeys(label_files.get(image) for own in splits.values() for image in own)
+    rows = {name: _rows(folder, name) for name in used if name}
+    folder.accounted.update(rows)
+    has_keypoints = _has_keypoints(folder, config, [row for own in rows.values() for _, row in own])
+
+    collector = Collector(folder, normalised=True)
+    seen = {int(config["nc"]) - 1} if str(config.get("nc")).isdecimal() and not names else {-1}
+    for split, members in splits.items():
         collector.splits[split] = []
         for image in members:
             shapes: list[Shape] | None = []
-            if image in label_files:
-                shapes = _shapes(folder, label_files[image], "kpt_shape" in config)
+            if name := label_files.get(image):
+                shapes = _shapes(folder, name, rows[name], has_keypoints)
             else:
                 folder.report("Images with no label file, read as having no objects", image)
-            for shape in shapes or ():
+            if shapes is None:
+                folder.accounted.add(image)
+                continue
+            for shape in shapes:
                 seen.add(shape.label)
                 if shape.label not in (names or range(MAX_CLASSES)):
                     raise UserError(
-                        f"{label_files[image]} has class {shape.label}, which {source} does not "
-                        "name. Classes count from 0; correct the file or pass --class-names."
+                        f"{name} has class {shape.label}, which {source} does not name. Classes "
+                        "count from 0; correct the file or pass --class-names."
                     )
-            if shapes is not None:
-                collector.add(split, image, shapes, normalised=True)
+            collector.add(split, image, shapes)
+    _report_orphans(folder, set(label_files.values()))
 
-    paired = set(label_files.values())
-    homes = set(map(posixpath.dirname, paired))
-    orphans = (
-        name
-        for name in folder.selected(folder.having(".txt"))
-        if name not in paired and posixpath.dirname(name) in homes and name != source
-        if stem(name) not in SPLIT_WORDS and "readme" not in words(stem(name))
-    )
-    folder.report_each("Label files with no image", orphans)
-
-    ids = sorted(names) or list(range(max(seen, default=-1) + 1))
+    ids = sorted(names) or list(range(min(max(seen) + 1, MAX_CLASSES)))
     if ids != list(range(len(ids))):
         raise UserError(f"{source} must number its classes 0, 1, 2 and so on, without gaps.")
     if not names:
@@ -92,6 +89,17 @@ def read_yolo(folder: Folder, label_files: dict[str, str]) -> Description:
     description = collector.describe("yolo", [names.get(i, f"class {i}") for i in ids], ids)
     description.positions = None if names else ids
     return description
+
+
+def _report_orphans(folder: Folder, paired: set[str]) -> None:
+    """Files of YOLO rows where the label files are, which no image has."""
+    roles = set(map(role_of, {posixpath.dirname(name) + "/" for name in paired}))
+    for name in folder.selected(folder.having(".txt")):
+        if name in paired or name in folder.accounted or role_of(name) not in roles:
+            continue
+        with suppress(UserError):
+            if any(len(row) >= 5 for _, row in _rows(folder, name)):
+                folder.leave_out("Label files with no image", name)
 
 
 def _find_config(folder: Folder) -> tuple[str, dict[str, Any]]:
@@ -103,7 +111,8 @@ def _find_config(folder: Folder) -> tuple[str, dict[str, Any]]:
         except (OSError, yaml.YAMLError, RecursionError) as error:
             cause = " ".join(str(error).split())
             raise UserError(f"{name} is not valid YAML ({cause}). Correct or remove it.") from None
-        if isinstance(content, dict) and "names" in content:
+        keys = content.keys() if isinstance(content, dict) else ()
+        if "names" in keys or ("train" in keys and ("nc" in keys or "val" in keys)):
             configs[name] = content
     chosen = folder.selected(configs) or list(configs)
     chosen = [name for name in chosen if stem(name) == "data"] or chosen
@@ -118,24 +127,42 @@ def _find_config(folder: Folder) -> tuple[str, dict[str, Any]]:
 
 
 def _class_names(folder: Folder, name: str, config: dict[str, Any]) -> tuple[str, dict[int, str]]:
-    if not config or folder.options.class_names:
-        if not (table := find_class_table(folder)):
-            return "the dataset", {}
-        numbered = enumerate(table.rows)
-        return table.source, {i if row.id is None else row.id: row.name for i, row in numbered}
-    given = config["names"]
-    items = list(given.items() if isinstance(given, dict) else enumerate(given))
-    if isinstance(given, str) or not all(
-        str(key).isdecimal() and isinstance(value, str) for key, value in items
-    ):
-        raise UserError(f"{name}: write names as a list, such as `names: [cat, dog]`.")
-    if config.get("nc", str(len(items))) != str(len(items)):
-        folder.report(f"{name} has nc: {config['nc']} but {len(items)} names; the names are used.")
-    return name, {int(key): clean_name(value) for key, value in items}
+    given, own = config.get("names"), None
+    if given and given not in ("null", "~"):
+        items = list(given.items() if isinstance(given, dict) else enumerate(given))
+        if isinstance(given, str) or not all(
+            str(key).isdecimal() and isinstance(value, str) for key, value in items
+        ):
+            raise UserError(f"{name}: write names as a list, such as `names: [cat, dog]`.")
+        if config.get("nc", str(len(items))) != str(len(items)):
+            folder.report(f"{name} has nc: {config['nc']} but {len(items)} names, which are used.")
+        own = ClassTable(name, [ClassRow(clean_name(value), int(key)) for key, value in items])
+    table = find_class_table(folder, own)
+    return (table.source, table.numbered) if table else ("the dataset", {})
+
+
+def _splits(
+    folder: Folder, name: str, config: dict[str, Any], label_files: dict[str, str]
+) -> dict[str, list[str]]:
+    splits = _configured_splits(folder, name, config)
+    if "train" in splits:
+        taken = {image for images in splits.values() for image in images}
+        left = [n for n in label_files if n not in taken]
+        folder.report_each(f"Labelled images in no split of {name}, left out", left)
+        folder.accounted.update(label_files[image] for image in left)
+        return splits
+    # A folder below `images` counts even if no image in it has objects.
+    homes = set(map(posixpath.dirname, label_files))
+    images = (n for n in folder.images if posixpath.dirname(n) in homes or "images/" in fold(n))
+    configured = {image: split for split, own in splits.items() for image in own}
+    splits = {}
+    for image, split in (split_by_folder(folder, images) | configured).items():
+        splits.setdefault(split, []).append(image)
+    return splits
 
 
 def _configured_splits(folder: Folder, name: str, config: dict[str, Any]) -> dict[str, list[str]]:
-    """The images of each split in `data.yaml`; nothing if its training images cannot be found."""
+    """The images of each split in `data.yaml` that can be found."""
     splits: dict[str, list[str]] = {}
     for key, entries in config.items():
         for entry in (
@@ -154,9 +181,7 @@ def _configured_splits(folder: Folder, name: str, config: dict[str, Any]) -> dic
                 f"{name} gives the training images as {split} too; that entry is not used."
             )
             del splits[split]
-    if "train" not in splits:
-        return {}
-    if "val" not in splits:  # the entry may say `val` where the folder is `valid`
+    if "train" in splits and "val" not in splits:  # it may say `val` where the folder is `valid`
         taken = {image for images in splits.values() for image in images}
         rest = (n for n in folder.images if n not in taken and "images/" in fold(n))
         is_val = {word for word, split in SPLIT_WORDS.items() if split == "val"}
@@ -177,25 +202,65 @@ def _images_at(folder: Folder, config_name: str, entry: str) -> list[str]:
             path = posixpath.normpath(posixpath.join(base, *parts[start:]))
             if path in files and path.endswith(".txt"):
                 collector, listing = Collector(folder), files[path]
-                found = (collector.locate(line, listing) for _, line in folder.lines(listing))
+                folder.accounted.add(listing)
+                found = (
+                    collector.locate(line, listing, False) for _, line in folder.lines(listing)
+                )
                 return [image for image in found if image]
             if images := [name for name in folder.images if fold(name).startswith(path + "/")]:
                 return images
     return []
 
 
-def _shapes(folder: Folder, name: str, has_keypoints: bool) -> list[Shape] | None:
-    """A file's objects; None if a line is bad, since that object would be trained as background."""
-    shapes = []
+def _rows(folder: Folder, name: str) -> list[tuple[int, array]]:
+    """The numbers of each numbered line; none where it holds anything else."""
+    rows = []
     for number, line in folder.lines(name):
         fields = line.replace(";", " ").replace(", ", " ").split()
         # Commas part the fields, or else mark the decimals.
         fields = line.split(",") if len(fields) == 1 else [f.replace(",", ".") for f in fields]
         try:
-            label, *values = map(float, fields)
+            rows.append((number, array("d", map(float, fields))))
         except ValueError:
-            label, values = -1.0, []
-        values = values[:4] if has_keypoints else values
+            rows.append((number, array("d")))
+    return rows
+
+
+def _has_keypoints(folder: Folder, config: dict[str, Any], rows: list[array]) -> bool:
+    """Whether long rows are a box and its keypoints, which look much like a polygon's points."""
+    if "kpt_shape" in config or folder.options.yolo_rows:
+        return folder.options.yolo_rows != "polygons"
+    rows = [row for row in rows if len(row) > 6]
+    if len(lengths := set(map(len, rows))) != 1:  # every object has all of the keypoints
+        return False
+    table, extra = np.array(rows), lengths.pop() - 5
+    visibility = table[:, 7::3]
+    if extra % 3 == 0 and np.isin(visibility, (0, 1, 2)).all():
+        return True
+    for step in (step for step in (2, 3) if extra % step == 0):
+        points = table[:, 5:].reshape(len(table), -1, step)[..., :2]
+        marked = (points > 0).all(axis=2, keepdims=True)
+        reach = np.where(marked, np.abs(points - table[:, None, 1:3]), 0)
+        with np.errstate(all="ignore"):  # 1 at the box's border
+            reach = (2 * reach / table[:, None, 3:5]).max(axis=(1, 2))
+        if (reach < 1.1).mean() > 0.9 and np.median(reach) > 0.5:
+            raise UserError(
+                f"Every label has {extra + 4} numbers, which may be a box with keypoints or a "
+                "polygon. Pass --yolo-rows keypoints or --yolo-rows polygons."
+            )
+    return False
+
+
+def _shapes(
+    folder: Folder, name: str, rows: list[tuple[int, array]], has_keypoints: bool
+) -> list[Shape] | None:
+    """A file's objects; None if a line is bad, since that object would be trained as background."""
+    shapes = []
+    distinct = {row.tobytes(): (number, row) for number, row in rows}  # as Ultralytics reads them
+    for number, row in distinct.values():
+        label, values = row[0] if row else -0.5, row[1:5] if has_keypoints else row[1:]
+        if len(values) % 2 and 0 <= values[-1] <= 1:  # a model's confidence
+            values.pop()
         polygon = as_polygon(values)
         if not label.is_integer() or not (polygon or len(values) == 4):
             fault = "is not `class x y width height` or `class x y x y x y ...`"
@@ -208,6 +273,6 @@ def _shapes(folder: Folder, name: str, has_keypoints: bool) -> list[Shape] | Non
             x, y, half_x, half_y = values[0], values[1], values[2] / 2, values[3] / 2
             shapes.append(Shape(int(label), (x - half_x, y - half_y, x + half_x, y + half_y)))
             continue
-        folder.report(BAD_FILE, f"{name} line {number} {fault}")
+        folder.leave_out(BAD_FILE, name, f"line {number} {fault}")
         return None
     return shapes

@@ -64,6 +64,13 @@ def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None =
         raise UserError(f"{checkpoint} is already an ONNX file. Give its checkpoint.")
     for package in ("onnxruntime", "onnx", "onnxscript"):
         onnx_file.require(package)
+    if out.exists():
+        try:
+            onnx_file.read(out, to_predict=True)
+        except UserError:
+            raise UserError(
+                f"{out} would be overwritten, and swin_mm did not write it. Choose another --out."
+            ) from None
     config, contents = resolve(checkpoint, model)
     task, preprocessing = task_of(config), Preprocessing(config)
     if type_name(config.model.backbone) == "SwinTransformer":  # tracing freezes the stock padding
@@ -79,7 +86,7 @@ def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None =
         with TemporaryDirectory(dir=out.parent, prefix=".export-") as folder, torch.no_grad():
             draft = Path(folder, out.name)
             _trace(graph, _example(TRACED_SIZE, preprocessing, task), task, draft)
-            onnx_file.describe(draft, config, contents["meta"]["dataset_meta"])
+            onnx_file.describe(draft, config, contents["meta"])
             session = onnx_file.Session(draft, "cpu")
             cases = [(size, _example(size, preprocessing, task)) for size in CHECKED_SIZES]
             if task != "semantic":  # no detections at all is a case of its own

@@ -3,13 +3,14 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from swin_mm.data import IMAGE_SUFFIXES
+from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES, is_signed
 from swin_mm.errors import is_barred
 
 Source = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -33,14 +34,21 @@ def as_iterable(inputs: Source | Iterable[Source]) -> Iterable[Source]:
 
 
 def find_files(source: str | os.PathLike[str]) -> list[File]:
-    """The visible images under a folder or matching a glob, sorted; or the one file named."""
+    """The one file named, or the pictures under a folder or matching a glob, less our own."""
     path = Path(source).expanduser()
     if not is_many(path):
         return [File(path, path.name, listed=False)]
     if path.is_dir():
         return [File(file, file.relative_to(path).as_posix(), True) for file in _images([path])]
     matches = map(Path, sorted(glob.glob(str(path), recursive=True)))
-    return [File(file, file.name, True) for file in dict.fromkeys(_images(matches))]
+    # glob passes over a folder that it may not list.
+    searched = {
+        part.parent for part in (path, *path.parents) if is_many(part) and not part.is_dir()
+    }
+    folders = (f for each in sorted(searched) for f in glob.glob(f"{each}/", recursive=True))
+    closed = (Path(folder) for folder in folders if not os.access(folder, os.R_OK))
+    wanted = chain(matches, closed)
+    return [File(file, file.name, True) for file in dict.fromkeys(_images(wanted))]
 
 
 def nothing_in(source: str | os.PathLike[str]) -> str:
@@ -50,7 +58,8 @@ def nothing_in(source: str | os.PathLike[str]) -> str:
 def _images(paths: Iterable[Path], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     for path in paths:
         if not path.is_dir():
-            if path.suffix.lower() in IMAGE_SUFFIXES or is_barred(path):  # it may be a folder
+            is_picture = path.name.lower().endswith(PICTURE_SUFFIXES)
+            if (is_picture and not is_signed(path)) or is_barred(path):  # it may be a folder
                 yield path
         elif (real := path.resolve()) not in above:  # a link may lead back up
             try:

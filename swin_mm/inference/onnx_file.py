@@ -19,6 +19,7 @@ from swin_mm.openmmlab.config import task_of
 
 MODEL_TYPE = "swin_mm.OnnxModel"
 _KEY = "swin_mm"
+_KEPT = "dataset_meta", "splits"  # of a checkpoint's `meta`
 
 
 def is_onnx(path: str | Path) -> bool:
@@ -35,9 +36,12 @@ def require(package: str) -> Any:
         raise UserError(f"ONNX files need {package}. {remedy}") from error
 
 
-def describe(path: Path, config: Config, dataset_meta: Mapping[str, Any]) -> None:
+def describe(path: Path, config: Config, source: Mapping[str, Any]) -> None:
     """Add metadata to a file: JSON for other programs, and a checkpoint's `meta` for this one."""
-    meta = {"dataset_meta": dict(dataset_meta)}
+    meta, dataset_meta = (
+        {key: source[key] for key in _KEPT if key in source},
+        source["dataset_meta"],
+    )
     weights.stamp(meta, config)
     weights.stamp(meta, weights.stored_config({"meta": meta}))  # only what testing needs
     public = {
@@ -65,7 +69,7 @@ def read(path: Path, *, to_predict: bool = False) -> tuple[Config, dict[str, Any
     try:
         graph = onnx.load(path, format="protobuf", load_external_data=False)
         meta = ast.literal_eval({entry.key: entry.value for entry in graph.metadata_props}[_KEY])
-        contents = {"state_dict": {}, "meta": {key: meta[key] for key in ("dataset_meta", _KEY)}}
+        contents = {"state_dict": {}, "meta": {"dataset_meta": meta["dataset_meta"], **meta}}
         config = Config(meta[_KEY]["config"])
         builds = not (to_predict and only_resizes(config))
     except Exception as error:  # protobuf's own, or whatever the text makes the parser raise
@@ -77,7 +81,7 @@ def read(path: Path, *, to_predict: bool = False) -> tuple[Config, dict[str, Any
     if builds:  # vetting imports mmdet's or mmseg's models, which takes seconds
         config = Config(weights.stored_config(checkpoint))
     config.model.update(type=MODEL_TYPE, path=str(path))
-    return config, contents
+    return config, checkpoint
 
 
 class Session:

@@ -11,6 +11,7 @@ import numpy as np
 
 from swin_mm.data import load_image
 from swin_mm.errors import UserError
+from swin_mm.files import digest, file_digest
 from swin_mm.inference import tiling
 from swin_mm.inference.inputs import Source, as_iterable, find_files, is_many, nothing_in
 from swin_mm.inference.loading import ModelName, resolve
@@ -56,6 +57,7 @@ class Predictor:
         self.palette = (
             meta.get("palette") if isinstance(meta.get("palette"), list | tuple) else None
         )
+        self.identity = _identity(checkpoint, contents)
         self.preprocessing = Preprocessing(self.config)
         self.network = load_network(self.config, contents, self.preprocessing, device, amp)
 
@@ -110,10 +112,7 @@ class Predictor:
 
     def _decode(self, source: Source, path: Path | None) -> _Decoded:
         image = load_image(source)
-        try:
-            return _Decoded(path, image, None if self.tile else self.preprocessing.prepare(image))
-        except UserError as error:
-            raise UserError(f"{path}: {error}" if path else str(error)) from None
+        return _Decoded(path, image, None if self.tile else self.preprocessing.prepare(image))
 
     def _predict(self, decoded: _Decoded) -> Result:
         path, image, prepared = decoded
@@ -142,6 +141,14 @@ class Predictor:
 
     def _on_tile(self, run: Callable[[Prepared], Any]) -> Callable[[np.ndarray], Any]:
         return lambda pixels: run(self.preprocessing.prepare(pixels, native=True))
+
+
+def _identity(source: str | Path, contents: dict[str, Any]) -> str:
+    """A digest that tells models apart, from their classes and a sample of each tensor."""
+    if not (tensors := contents["state_dict"]):
+        return file_digest(source)
+    samples = [tensor.flatten()[:64].tolist() for tensor in tensors.values()]
+    return digest(repr((samples, list(contents["meta"]["dataset_meta"]["classes"]))).encode())
 
 
 def _fail(error: UserError) -> _Decoded:

@@ -100,12 +100,7 @@ class Preprocessing:
         for step, transform in zip(self.steps, self._transforms, strict=True):
             if native and ("Resize" in type_name(step) or "Pad" in type_name(step)):
                 continue
-            try:
-                sample = transform(sample)
-            except cv2.error as error:  # a side rounded to no pixel at all
-                raise UserError(
-                    f"An image of {shape[1]}×{shape[0]} is too thin to resize. Use --tile."
-                ) from error
+            sample = transform(sample)
         tensor = torch.from_numpy(sample["img"]).permute(2, 0, 1)
         return Prepared(tensor, sample.get("scale_factor", (1.0, 1.0)), shape)
 

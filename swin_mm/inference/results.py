@@ -1,21 +1,19 @@
 """What a prediction returns: objects that can draw and save themselves."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
+from swin_mm.data.images import save_signed
 from swin_mm.errors import UserError
 from swin_mm.ops.masks import MaskCrop, encode_mask
 from swin_mm.visuals.overlay import Palette, draw_instances, draw_label_map
 
 MIN_SCORE = 0.3  # of the instances that a picture shows
-SIGNATURE = "Predicted by swin_mm"  # the comment in every image file that we write
 
 LazyCrop = Callable[[], MaskCrop]
 
@@ -185,14 +183,4 @@ def _save(picture: Image.Image, path: Path, source: Path | None) -> None:
     """Write a signed image file, whole or not at all, and never over its source."""
     if source is not None and source.exists() and path.exists() and path.samefile(source):
         raise UserError(f"{path} is the input image. Save under another name.")
-    text = PngImagePlugin.PngInfo()
-    text.add_text("comment", SIGNATURE)
-    partial = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(partial, quality=90, comment=SIGNATURE, pnginfo=text, compress_level=3)
-        partial.replace(path)
-    except (OSError, ValueError) as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise UserError(f"Cannot write {path} ({error}). Choose another name or folder.") from error
+    save_signed(picture, path)

@@ -12,6 +12,7 @@ from typing import Any
 import wrapt
 
 from swin_mm.errors import UserError
+from swin_mm.palette import class_colours
 
 # True while a runner loads the `load_from` that training starts from.
 _fine_tuning = ContextVar("fine_tuning", default=False)
@@ -81,7 +82,8 @@ def _load_to_model(wrapped: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
         }
     weights.load_weights(model, read, fine_tune=_fine_tuning.get())
     if found := weights.dataset_meta(read):  # the stock apis read this, and require `meta`
-        read["meta"]["dataset_meta"] = found
+        colours = class_colours(len(found.get("classes", ()))).tolist()
+        read["meta"]["dataset_meta"] = {"palette": list(map(tuple, colours))} | found
     return read
 
 

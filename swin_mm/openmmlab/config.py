@@ -11,6 +11,13 @@ from swin_mm import catalog
 from swin_mm.errors import UserError
 
 Task = Literal["instance", "box", "semantic"]
+_AUTHORS_NAMES = {
+    "embed_dim": "embed_dims",
+    "in_chans": "in_channels",
+    "layers": "depths",
+    "ape": "use_abs_pos_embed",
+    "use_checkpoint": "with_cp",
+}
 
 
 def load_config(model: str | Path | Config, options: Mapping[str, Any] | None = None) -> Config:
@@ -27,6 +34,9 @@ def load_config(model: str | Path | Config, options: Mapping[str, Any] | None = 
         config.merge_from_dict(dict(options or {}))
     except (KeyError, TypeError) as error:
         raise UserError(f"cannot apply the config options: {error}") from error
+    backbone = (config.get("model") or {}).get("backbone") or {}
+    if str(backbone.get("type")).endswith(("SwinTransformer", "ShuffleTransformer")):
+        refuse_authors_names(backbone)
     return config
 
 
@@ -38,3 +48,17 @@ def task_of(config: Mapping[str, Any] | Config) -> Task:
     if model.get("decode_head"):
         return "semantic"
     return "instance" if (model.get("roi_head") or {}).get("mask_head") else "box"
+
+
+def refuse_authors_names(backbone: Mapping[str, Any]) -> None:
+    if names := [name for name in _AUTHORS_NAMES if name in backbone]:
+        raise UserError(
+            "the backbone has arguments of the authors' own code. Write "
+            + ", ".join(f"{_AUTHORS_NAMES[name]} for {name}" for name in names)
+            + ", or start from one of our configs (see `swin-mm list`)"
+        )
+
+
+def as_literal_text(source: str) -> str:
+    """A config's source in which mmengine takes no `{{ ... }}` inside a string for a variable."""
+    return source.replace("{{", r"{\x7b")

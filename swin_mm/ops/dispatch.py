@@ -81,7 +81,7 @@ def uses_kernels(x: Tensor, *channels: int) -> bool:
         plain_cpu(x)
         and x.numel() > 0
         and all(count % LANES == 0 for count in channels)
-        and torch.get_num_threads() <= (MAX_THREADS if shares_threads() else 2)
+        and torch.get_num_threads() <= MAX_THREADS
     )
 
 

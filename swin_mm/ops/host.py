@@ -1,9 +1,11 @@
 """Threads and memory for kernels that run outside torch on a CPU."""
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from math import prod
@@ -31,14 +33,20 @@ def _openmp_launcher() -> Callable | None:
     return launch
 
 
+@cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.process_cpu_count())
+
+
 def shares_threads() -> bool:
-    """Whether `parallel_for` can use more than the calling thread."""
+    """Whether `parallel_for` runs on torch's own threads."""
     return _openmp_launcher() is not None
 
 
 def threads() -> int:
     """How many threads `parallel_for` has here."""
-    return 1 if "share" in vars(_local) or not shares_threads() else torch.get_num_threads()
+    return 1 if "share" in vars(_local) else torch.get_num_threads()
 
 
 def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> None:
@@ -46,10 +54,11 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
 
     Torch's idle threads spin between operators, so a second pool would fight them for the cores.
     Sharing theirs also honours `torch.set_num_threads` and is as safe to fork as torch is.
+    Where theirs are out of reach, as on Windows, a pool of ours stands in.
     The kernel must release the GIL.
     """
     workers = min(threads(), count)
-    if workers < 2 or (launch := _openmp_launcher()) is None:
+    if workers < 2:
         kernel(0, count, *arguments)
         return
     if not getattr(kernel, "overloads", True):
@@ -66,7 +75,12 @@ def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any) -> No
         except BaseException as error:  # ctypes would print it and carry on
             errors.append(error)
 
-    launch(_Worker(work), None, workers, 0)
+    if launch := _openmp_launcher():
+        launch(_Worker(work), None, workers, 0)
+    else:
+        helpers = [_pool(os.getpid()).submit(work, 0) for _ in range(workers - 1)]
+        work(0)
+        wait(helpers)
     if errors or len(finished) < workers:
         raise errors[0] if errors else RuntimeError("A thread was interrupted before it finished.")
 

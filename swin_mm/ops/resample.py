@@ -180,8 +180,8 @@ def _pool_matrix(x: Tensor, axis: int, bins: int) -> Tensor:
 
 
 def adaptive_average(x: Tensor, bins: int | tuple[int, int]) -> Tensor:
-    """`adaptive_avg_pool2d`, whose export by itself fixes the windows of the example's size."""
-    if not dispatch.exporting():
+    """`adaptive_avg_pool2d`, whose export fixes the example's size. Apple's needs even bins."""
+    if not (dispatch.exporting() or x.is_mps):
         return F.adaptive_avg_pool2d(x, bins)
     down, across = (bins, bins) if isinstance(bins, int) else bins
     return _pool_matrix(x, 2, down) @ x @ _pool_matrix(x, 3, across).transpose(0, 1)

@@ -4,8 +4,10 @@ Vectors take `+ - * /` with each other and with numbers. Nothing checks bounds.
 """
 
 import operator
+import pickle
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import caching, cgutils
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
@@ -35,10 +37,19 @@ def inline(function: Callable) -> Callable:
 def kernel(function: Callable) -> Callable:
     """Compile on the first call, without the GIL, and cache the result on disk."""
     function.__qualname__ += f"_{_VERSION:x}"  # the cache watches only the kernel's own file
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no writable folder for the cache, as in a read-only container
-        return numba.njit(**_OPTIONS)(function)
+    compiled: Any = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # no writable folder for the cache, as in a read-only container
+        compiled._cache = _Cache(function)
+    return compiled
+
+
+class _Cache(caching.FunctionCache):
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except EOFError, pickle.UnpicklingError:  # a crash or a full disk cut a file short
+            self.flush()
+            return None
 
 
 class Vector(types.Type):

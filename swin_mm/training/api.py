@@ -10,15 +10,19 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_mm import catalog
-from swin_mm.data import Description, check_dataset, inspect_dataset
+from swin_mm.data import Description, SplitRecord, check_dataset, inspect_dataset
 from swin_mm.errors import UserError
+from swin_mm.files import digest
 from swin_mm.inference.loading import ModelName, resolve
 from swin_mm.log import warn
 from swin_mm.openmmlab.config import load_config, task_of
+from swin_mm.training.distributed import process_count
 from swin_mm.training.evaluation import Scores
 from swin_mm.training.launch import testing_runner, training_runner
 from swin_mm.training.pipelines import use_test_data
+from swin_mm.training.provenance import is_ours, record_of
 from swin_mm.training.recipe import fine_tune
+from swin_mm.training.workdir import saved_config
 from swin_mm.weights import is_backbone_only, read_checkpoint
 
 Options = Mapping[str, Any]
@@ -43,8 +47,10 @@ def make_config(
     batch_size: int | None = None,
     weights: str | Path | None = None,
     seed: int | None = None,
+    flip: str | None = None,
     cfg_options: Options | None = None,
     data_options: Options | None = None,
+    record: SplitRecord | None = None,
 ) -> Config:
     """The config that `train` runs: the model's own, or one derived for the folder `data`.
 
@@ -53,8 +59,10 @@ def make_config(
         size: The longer image side for detection, the crop side for semantic segmentation.
         weights: A path, URL or Hugging Face id of a backbone or a whole model, 'published'
             or 'none'. By default, the config's: ImageNet weights.
+        flip: 'none', 'horizontal' or 'all'. By default horizontal, if the classes allow it.
         cfg_options: Dotted config keys and their values. They have the last word.
         data_options: The fields of `swin_mm.data.ReadOptions`.
+        record: The splits of a run that is to be resumed.
     """
     for flag, value in (("epochs", epochs), ("batch-size", batch_size)):
         if value is not None and value < 1:
@@ -71,8 +79,12 @@ def make_config(
     start = _choose_weights(config, model, weights)
 
     if data is not None:
-        description = check_dataset(data, task, **data_options)
+        description = check_dataset(data, task, record=record, **data_options)
         _warn_of_problems(description)
+        batch_size = cfg_options.get("train_dataloader.batch_size", batch_size or 2)
+        step_size = cfg_options.get("effective_batch_size") or batch_size * process_count()
+        if not all(type(images) is int and images > 0 for images in (batch_size, step_size)):
+            raise UserError("a batch size must be a whole number of at least 1")
         fine_tune(
             config,
             description,
@@ -81,9 +93,11 @@ def make_config(
             epochs=epochs,
             size=size,
             batch_size=batch_size,
+            step_size=step_size,
+            flip=flip,
         )
-    elif size or data_options:
-        raise UserError("--size and the dataset options need --data; a config sets its own")
+    elif size or flip or data_options:
+        raise UserError("--size, --flip and the dataset options need --data; a config sets its own")
     else:
         if epochs:
             _stretch_schedule(config, epochs)
@@ -104,20 +118,59 @@ def train(
     device: str | None = None,
     **settings: Any,
 ) -> Run:
-    """Train `model`. `settings` are `make_config`'s; `resume` alone continues a run as it began."""
-    saved = Path(work_dir or "", "config.py")
-    if resume and work_dir and saved.is_file() and not data and not any(settings.values()):
-        model = saved
-    config = make_config(model, data, **settings)
-    if data is not None and not work_dir and "work_dir" not in (settings.get("cfg_options") or {}):
-        name = Path(config.filename or "run").stem.split("_fpn_")[0].split("_160k_")[0]
+    """Train `model`. `settings` are `make_config`'s; `resume` keeps those that are not given."""
+    source = load_config(model)
+    flags = {name: value for name, value in settings.items() if value not in (None, {})}
+    for name, place in (("data", data), ("weights", flags.get("weights"))):
+        if place is not None:
+            flags[name] = os.path.abspath(place) if os.path.exists(place) else str(place)
+    work_dir = work_dir or flags.get("cfg_options", {}).get("work_dir")
+    if data is not None and not work_dir:
+        name = Path(source.filename or "run").stem.split("_fpn_")[0].split("_160k_")[0]
         work_dir = Path("work_dirs", f"{name}_{Path(os.path.abspath(data)).name}")
+
+    config, record = None, None
+    if resume and work_dir and (saved := saved_config(Path(work_dir))):
+        earlier = load_config(saved)
+        if source.filename and Path(source.filename).samefile(saved):
+            earlier.pop("started_with", None)  # those flags have had their effect on this file
+        flags, is_new = _with_earlier_flags(flags, earlier), bool(flags)
+        amp = amp or bool(earlier.get("amp"))
+        config = None if is_new or _was_edited(model, source, earlier) else earlier
+        if "data" in flags and not config and (last := Path(work_dir, "last.pth")).is_file():
+            record = record_of(read_checkpoint(last), flags["data"])
+    if config is None:
+        config = make_config(source, **flags, record=record)
+        config.started_with = {"config": _digest_of(source), "flags": flags}
     runner = training_runner(config, work_dir=work_dir, resume=resume, amp=amp, device=device)
+    runner.splits = record
     runner.train()
-    record = runner.record
-    return Run(
-        record.folder, record.best if record.best_scores else record.last, record.best_scores or {}
-    )
+    run = runner.record
+    return Run(run.folder, run.best if run.best_scores else run.last, run.best_scores or {})
+
+
+def _digest_of(config: Config) -> str:
+    return digest(repr(config.to_dict()).encode())
+
+
+def _with_earlier_flags(flags: dict[str, Any], earlier: Config) -> dict[str, Any]:
+    merged = earlier.to_dict().get("started_with", {}).get("flags", {})
+    for name, value in flags.items():
+        merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+    return merged
+
+
+def _was_edited(model: ModelName, source: Config, earlier: Config) -> bool:
+    """Whether the user's own config has changed since the run that saved `earlier` was made."""
+    if not (isinstance(model, Config) or os.path.isfile(model)):
+        return False
+    if "started_with" in earlier:
+        return earlier.started_with.config != _digest_of(source)
+    kinds = {
+        c.train_dataloader.dataset.type for c in (source, earlier) if c.get("train_dataloader")
+    }
+    times = [os.path.getmtime(config.filename) for config in (source, earlier) if config.filename]
+    return len(kinds) == 1 and times[0] > times[-1]  # --data changes the kind
 
 
 def test(
@@ -142,20 +195,22 @@ def test(
     if not config.get("test_dataloader"):
         raise UserError("the config has no test_dataloader, which gives the test size")
     dataset = config.test_dataloader.dataset
-    is_ours = str(dataset.get("type")).startswith("swin_mm.")
-    if is_ours and (data is None or os.path.abspath(data) == dataset.data_root):
+    record = record_of(contents, data)
+    if is_ours(dataset) and (data is None or os.path.abspath(data) == dataset.data_root):
         data, data_options = (
             dataset.data_root,
             {**(dataset.get("options") or {}), **(data_options or {})},
         )
         split = split or dataset.split
+    else:  # the model saw none of this data, as far as is known
+        record = record or SplitRecord()
 
     if data is not None:
-        description = inspect_dataset(data, task_of(config), **(data_options or {}))
+        description = inspect_dataset(data, task_of(config), record=record, **(data_options or {}))
         if not description.splits:  # any other error stops only training
             raise UserError(description.error)
         _warn_of_problems(description)
-        split = split or "val"
+        split = split or ("all" if list(description.splits) == ["val"] else "val")
         chosen = [name for name in description.splits if split in (name, "all")]
         if chosen and not any(any(description.counts(name)) for name in chosen):
             raise UserError(
@@ -170,15 +225,14 @@ def test(
     elif split not in (None, "val") or data_options or not config.get("test_evaluator"):
         raise UserError("name the folder of images and labels to score with --data")
 
-    if not work_dir:  # beside a run's checkpoints, the runner writes into test/
-        home = Path(checkpoint).parent
-        work_dir = (
-            home if (home / "last.pth").is_file() else Path("work_dirs", Path(checkpoint).stem)
-        )
+    home = Path(checkpoint).parent  # beside a run's checkpoints, the runner writes into test/
+    usual = home if (home / "last.pth").is_file() else Path("work_dirs", Path(checkpoint).stem)
     config = load_config(config, cfg_options)
-    return testing_runner(
-        config, contents, work_dir=work_dir, tta=tta, amp=amp, device=device
-    ).test()
+    runner = testing_runner(
+        config, contents, work_dir=work_dir or usual, tta=tta, amp=amp, device=device
+    )
+    runner.splits, runner.keeps_other_scores = record, not work_dir
+    return runner.test()
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it where it is imported

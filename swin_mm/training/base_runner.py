@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import platform
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,7 @@ class BaseRunner(mmengine.runner.Runner):
         if number := next(_run_numbers):
             options["experiment_name"] = f"{options.get('experiment_name') or 'run'}_{number}"
         self.console, self.stop_request = Console(), StopRequest()
+        self.cleanup = ExitStack()  # closed when `train`, `val` or `test` ends
         with explaining_shortages():
             super().__init__(model, os.fspath(work_dir), **options)
         self._load_from: str | None = os.fspath(self._load_from) if self._load_from else None
@@ -130,7 +131,7 @@ class BaseRunner(mmengine.runner.Runner):
 
     def build_model(self, model: Any) -> nn.Module:
         with warnings.catch_warnings():  # mmseg says these of its own defaults
-            warnings.filterwarnings("ignore", "``build_loss``|Default ``avg_non_ignore``")
+            warnings.filterwarnings("ignore", "``build_loss``|Default ``avg_non|For binary segm")
             return super().build_model(model)
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:

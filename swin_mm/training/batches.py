@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from swin_mm.errors import UserError
-from swin_mm.training.stopping import shielded
+from swin_mm.training.workers import Workers
 
 if TYPE_CHECKING:
     from swin_mm.training.runner import Runner
@@ -80,7 +80,7 @@ class StepLoader:
 
     def __init__(self, runner: Runner, config: dict, by_epoch: bool) -> None:
         self.rank, self.processes, self.seed = runner.rank, runner.world_size, runner.seed
-        self.by_epoch, self.start_method = by_epoch, runner.start_method
+        self.by_epoch, self._starting = by_epoch, (runner.start_method, runner.stop_request)
         asked = config.get("batch_size", 1)
         self.step_size = runner.cfg.get("effective_batch_size")
         for name, value in [("the batch size", asked), ("effective_batch_size", self.step_size)]:
@@ -138,15 +138,10 @@ class StepLoader:
 
     def load(self, start: int, stop: int) -> Generator[list[MicroBatch]]:
         """Steps `start` to `stop`, with their data."""
-        settings = ("num_workers", "prefetch_factor", "pin_memory", "timeout", "worker_init_fn")
-        loader = DataLoader(
-            _StepReader(self._stock),
-            batch_size=None,
-            sampler=self.plan(start, stop),
-            collate_fn=list,
-            **{name: getattr(self._stock, name) for name in settings},
-        )
-        with closing(shielded(loader, self.start_method)) as steps:
+        plan: dict = dict(batch_size=None, sampler=self.plan(start, stop), collate_fn=list)
+        with closing(
+            Workers(_StepReader(self._stock), self._stock, *self._starting, **plan)
+        ) as steps:
             yield from steps
 
     def _order(self, epoch: int) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """The device and the process group, and what the processes must agree on."""
 
 import atexit
+import multiprocessing
 import os
 import subprocess
 from collections.abc import Callable
@@ -30,6 +31,13 @@ def find_launcher(launcher: str) -> str:
     return launcher
 
 
+def process_count() -> int:
+    """How many processes `swin-mm train` runs in, also before they have met."""
+    if dist.is_distributed():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if find_launcher("none") != "none" else 1
+
+
 def join_processes(launcher: str, device: str | None, settings: dict[str, Any]) -> None:
     """Start the process group: as mmengine does on GPUs, and over gloo on CPUs."""
     rank, size = _LAUNCHERS[launcher]
@@ -51,7 +59,9 @@ def join_processes(launcher: str, device: str | None, settings: dict[str, Any]) 
             timeout=timedelta(seconds=settings.get("timeout", 1800)),
         )
     else:
+        method = multiprocessing.get_start_method(allow_none=True)
         dist.init_dist(launcher, **settings)
+        multiprocessing.set_start_method(method, force=True)  # mmengine chose one for the process
     atexit.register(_leave)
 
 

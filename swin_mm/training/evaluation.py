@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from copy import deepcopy
 from numbers import Real
 from pathlib import Path
@@ -19,11 +19,13 @@ from mmengine.structures import PixelData
 
 from swin_mm.errors import UserError
 from swin_mm.ops.host import release_spare_memory
+from swin_mm.palette import class_colours
 from swin_mm.training.batches import seed_all
 from swin_mm.training.console import progress_bar
 from swin_mm.training.distributed import largest, share_statistics
-from swin_mm.training.stopping import Interrupted, shielded
+from swin_mm.training.stopping import Interrupted
 from swin_mm.training.workdir import write_json
+from swin_mm.training.workers import Workers
 
 if TYPE_CHECKING:
     from swin_mm.training.runner import Runner
@@ -42,7 +44,12 @@ class EvaluationLoop(BaseLoop):
         dataloader["sampler"] = {"type": "DefaultSampler", "shuffle": False}
         dataloader.pop("drop_last", None)
         super().__init__(runner, dataloader)
-        self.stage = stage
+        self.stage, stock = stage, self.dataloader
+        batching = dict(batch_sampler=stock.batch_sampler, collate_fn=stock.collate_fn)
+        self.batches = Workers(
+            stock.dataset, stock, runner.start_method, runner.stop_request, **batching
+        )
+        runner.cleanup.callback(self.batches.close)
         self.evaluator = runner.build_evaluator(evaluator)
         self.evaluator.dataset_meta = self.dataloader.dataset.metainfo
         runner.visualizer.dataset_meta = self.dataloader.dataset.metainfo
@@ -56,10 +63,9 @@ class EvaluationLoop(BaseLoop):
         seed_all(runner.seed)
         with (
             self._encoding_masks(),
-            closing(shielded(self.dataloader, runner.start_method)) as batches,
             progress_bar(stage, total=len(self.dataloader), nested=stage == "val") as bar,
         ):
-            for index, batch in enumerate(batches):
+            for index, batch in enumerate(self.batches):
                 if number := largest(runner.stop_request.number):
                     raise Interrupted(number)
                 self.run_iter(index, batch)
@@ -100,12 +106,16 @@ class EvaluationLoop(BaseLoop):
         runner.call_hook(f"after_{stage}_iter", batch_idx=index, data_batch=batch, outputs=outputs)
 
 
-def write_scores(folder: Path, scores: Scores, evaluator: Evaluator) -> None:
-    """Write metrics.json, and details.json if a metric has per-class results to give."""
+def write_scores(
+    folder: Path, scores: Scores, evaluator: Evaluator, scored: dict[str, Any], palette: Any
+) -> None:
+    """Write metrics.json, scored.json, and details.json if a metric has per-class results."""
+    write_json(folder / "scored.json", scored)
     write_json(folder / "metrics.json", scores)
     for metric in evaluator.metrics:
         if details := getattr(metric, "details", None):
-            write_json(folder / "details.json", details)
+            colours = class_colours(len(details["classes"]), palette)
+            write_json(folder / "details.json", details | {"palette": colours.tolist()})
 
 
 def labels_follow_resize(dataset: dict[str, Any]) -> bool:

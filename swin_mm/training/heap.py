@@ -6,13 +6,14 @@ page mapped and zeroed again. Other C libraries are left alone.
 
 import ctypes
 import os
-import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_GLIBC = _LIBC if hasattr(_LIBC, "gnu_get_libc_version") else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # Any mallopt stops glibc from raising its two thresholds by itself, so they get its ceilings.

@@ -46,7 +46,7 @@ def testing_runner(
     config.train_dataloader = config.train_cfg = config.param_scheduler = None
     config.amp, config.optim_wrapper = wants_amp(config), None
     runner = Runner.from_cfg(config)
-    runner.opened_checkpoint = opened
+    runner.opened_checkpoint, runner.keeps_other_scores = opened, not work_dir
     return runner
 
 

@@ -1,6 +1,7 @@
 """The training loop. It can stop after any step, and go on from there exactly."""
 
 import bisect
+from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -71,28 +72,37 @@ class TrainLoop(BaseLoop):
                 if self.owes_validation and runner.val_loop is not None:
                     self._validate()
                 while self.iter < self.max_iters and not self.stop_training:
-                    self._run_epoch(bar)
+                    # Workers serve the whole run, unless a hook may change the data between epochs.
+                    last = self.epoch + 1 if runner.cfg.get("custom_hooks") else self.max_epochs
+                    with closing(
+                        self.dataloader.load(self.iter, last * self.epoch_length)
+                    ) as steps:
+                        while self.epoch < last and not self.stop_training:
+                            self._run_epoch(steps, bar)
         except Interrupted:
             runner.say(f"Stopped. {runner.record.what_is_kept()}")
             raise
         runner.call_hook("after_train")
         return runner.model
 
-    def _run_epoch(self, bar: tqdm) -> None:
+    def _run_epoch(self, steps: Iterator[list[MicroBatch]], bar: tqdm) -> None:
         runner, end = self.runner, (self.epoch + 1) * self.epoch_length
         runner.call_hook("before_train_epoch")
         if self.by_epoch:
             bar.set_description(f"epoch {self.epoch + 1}/{self.max_epochs}", refresh=False)
-        with closing(self.dataloader.load(self.iter, end)) as steps:
-            for step in steps:
-                bar.set_postfix(loss=f"{self.run_iter(step):.3f}", refresh=False)
-                bar.update()
-                if self.iter == end:
-                    runner.call_hook("after_train_epoch")
-                    self.epoch += 1
-                self._save_and_validate()
-                if self.stop_training:
-                    break
+        while self.iter < end and not self.stop_training:
+            try:
+                step = next(steps)
+            except Interrupted:  # between two steps, so all is in order
+                if self.iter > runner.record.saved_iter:
+                    runner.record.save_last()
+                raise
+            bar.set_postfix(loss=f"{self.run_iter(step):.3f}", refresh=False)
+            bar.update()
+            if self.iter == end:
+                runner.call_hook("after_train_epoch")
+                self.epoch += 1
+            self._save_and_validate()
 
     def run_iter(self, step: list[MicroBatch]) -> float:
         runner = self.runner

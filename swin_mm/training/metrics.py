@@ -11,6 +11,7 @@ from mmengine.evaluator import BaseMetric
 from PIL import Image
 
 from swin_mm.data import IGNORE
+from swin_mm.data.images import refuse_unsigned, save_signed
 from swin_mm.errors import UserError
 from swin_mm.log import warn
 from swin_mm.registry import METRICS
@@ -130,11 +131,9 @@ class IoUMetric(BaseMetric):
         """Write a prediction in the dataset's own ids."""
         first = int(sample.get("reduce_zero_label", False))
         ids = self.dataset_meta.get("class_ids") or np.arange(len(self.dataset_meta["classes"]))
-        folder = Path(self.output_dir or "")
-        folder.mkdir(parents=True, exist_ok=True)
-        _picture(np.add(ids, first)[prediction]).save(
-            folder / f"{Path(sample['img_path']).stem}.png"
-        )
+        path = Path(self.output_dir or "", f"{Path(sample['img_path']).stem}.png")
+        refuse_unsigned(path, "output folder")
+        save_signed(_picture(np.add(ids, first)[prediction]), path)
 
 
 def _encode(labels: np.ndarray) -> str:

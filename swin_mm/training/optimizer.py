@@ -87,34 +87,34 @@ def take_step(runner: Runner, step: list[MicroBatch]) -> dict[str, float]:
                 losses = runner.model(**network.data_preprocessor(batch.data, True), mode="loss")
             loss, logged = network.parse_losses(losses)
             wrapper.backward(loss * (batch.weight * runner.world_size))  # processes are averaged
-        logs.append({name: value.detach() for name, value in logged.items()})
+        logs.append({name: value.detach().to(loss) for name, value in logged.items()})
 
-    parameters = [p for p in network.parameters() if p.grad is not None]
-    total = sum(batch.weight * log["loss"].double() for batch, log in zip(step, logs, strict=True))
-    dist.all_reduce(total)
+    groups = wrapper.optimizer.param_groups
+    parameters = [p for group in groups for p in group["params"] if p.grad is not None]
     # The float16 scaler overflows on purpose, and skips those steps.
-    if not math.isfinite(total) or not (
-        isinstance(wrapper, AmpOptimWrapper)
-        or torch.nn.utils.get_total_norm([p.grad for p in parameters]).isfinite()
-    ):
-        raise _divergence(runner, step, logs)
+    gradients = [] if isinstance(wrapper, AmpOptimWrapper) else [p.grad for p in parameters]
+    norm = torch.nn.utils.get_total_norm(gradients).to(loss)
+    # A GPU is waited for once.
+    values = iter(torch.stack([*(v for log in logs for v in log.values()), norm]).tolist())
+    numbers = [{name: next(values) for name in log} for log in logs]
+    total = sum(batch.weight * log["loss"] for batch, log in zip(step, numbers, strict=True))
+    dist.all_reduce(summed := torch.tensor(total, dtype=torch.float64))
+    if not (summed.isfinite() and math.isfinite(next(values))):
+        raise _divergence(runner, step, numbers)
     wrapper.step()
     wrapper.zero_grad()
-    # Fused optimisers and BatchNorm write without telling autograd, which cached weights rely on.
-    statistics = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
-    torch.autograd.graph.increment_version(parameters + statistics)
 
     means: dict[str, float] = defaultdict(float)
-    for log in logs:
+    for log in numbers:
         for name, value in log.items():
-            means[name] += float(value) / len(logs)
-    return means | {"loss": float(total)}
+            means[name] += value / len(numbers)
+    return means | {"loss": float(summed)}
 
 
 def _divergence(runner: Runner, step: list[MicroBatch], logs: list[dict]) -> UserError:
     mine = [
         (
-            [f"{k} is {float(v)}" for k, v in log.items() if k != "loss" and not v.isfinite()],
+            [f"{k} is {v}" for k, v in log.items() if k != "loss" and not math.isfinite(v)],
             [str(sample.get("img_path", "?")) for sample in batch.data["data_samples"]],
         )
         for batch, log in zip(step, logs, strict=True)

@@ -60,6 +60,7 @@ def use_test_data(
             tta[0], tta[-1].transforms[-2] = _LOAD_IMAGE, [labels]
     config.test_dataloader = _loader(task, data, split, classes, options, pipeline)
     config.test_dataloader.dataset.test_mode = True
+    config.test_dataloader.num_workers = 2  # mmseg's own test.py needs a number
     config.test_evaluator = _evaluator(data)
 
 
@@ -102,7 +103,7 @@ def _loader(
         pipeline=deepcopy(pipeline),
     )
     sampler = dict(type="DefaultSampler", shuffle=False)
-    return dict(batch_size=1, num_workers=2, sampler=sampler, dataset=dataset)
+    return dict(batch_size=1, num_workers=None, sampler=sampler, dataset=dataset)
 
 
 def _evaluator(data: Description) -> dict[str, Any]:

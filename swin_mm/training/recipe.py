@@ -1,7 +1,6 @@
 """The fine-tuning recipe: a model's config rewritten for one dataset. See docs/fine-tuning.md."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +10,10 @@ from mmengine.config import Config
 from swin_mm import weights
 from swin_mm.data import Description, Sample
 from swin_mm.errors import UserError
+from swin_mm.training.flips import flip_steps
 from swin_mm.training.pipelines import Step, use_data
 
 _GROUP_NORM = dict(type="GN", num_groups=32)
-_MIRRORED = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 # What the published recipes hold beside the sections that are rewritten here.
 _OUTDATED = (
     *("effective_batch_size", "auto_scale_lr", "dataset_type", "data_root", "backend_args"),
@@ -31,12 +30,16 @@ def fine_tune(
     start: Mapping[str, Any] | None,
     epochs: int | None,
     size: int | None,
-    batch_size: int | None,
+    batch_size: int,
+    step_size: int,
+    flip: str | None,
 ) -> None:
-    """Rewrite `config` for `data`. `start` is the whole model that training starts from, if any."""
+    """Rewrite `config` for `data`. `start` is the whole model that training starts from, if any.
+
+    A process takes `batch_size` images at a time, and an optimiser step `step_size` in all.
+    """
     images = data.splits["train"]
-    batch_size = batch_size or 2
-    steps_per_epoch = math.ceil(len(images) / batch_size)
+    steps_per_epoch = math.ceil(len(images) / step_size)
     epochs = epochs or int(np.clip(round(3000 / steps_per_epoch), 12, 100))
     # Strong augmentation slows learning, and pays only once images are seen many times.
     strength = min(1.0, epochs / 30)
@@ -45,13 +48,14 @@ def fine_tune(
         config.pop(key, None)
     adapt = _adapt_segmentor if data.task == "semantic" else _adapt_detector
     resize, augment = adapt(config.model, data, start, size, strength)
-    if not any(_MIRRORED.search(re.sub("([a-z])([A-Z])", r"\1 \2", n)) for n in data.classes):
-        augment.append(dict(type="RandomFlip", prob=0.5))
+    augment += flip_steps(data, flip)
     use_data(config, data, options, resize=resize, augment=augment, batch_size=batch_size)
     if "drop_path_rate" in config.model.backbone:
         config.model.backbone.drop_path_rate = round(0.2 * strength, 3)
 
-    _set_schedule(config, epochs * steps_per_epoch, batch_size)
+    _set_schedule(config, epochs * steps_per_epoch, step_size)
+    if step_size != batch_size:
+        config.effective_batch_size = step_size
     # Validate about ten times, and for at most about a quarter of the time.
     interval = max(math.ceil(epochs / 10), math.ceil(2 * len(data.splits["val"]) / len(images)))
     config.train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=interval)

@@ -3,6 +3,7 @@
 import math
 import time
 import zlib
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,9 @@ from mmengine.hooks import CheckpointHook
 from mmengine.utils import apply_to
 
 from swin_mm import weights
+from swin_mm.data import SplitRecord
 from swin_mm.errors import UserError
+from swin_mm.training import provenance
 from swin_mm.training.distributed import on_main
 from swin_mm.training.evaluation import Scores, write_scores
 from swin_mm.training.workdir import copy_file, replacing, write_config, write_json
@@ -57,6 +60,29 @@ class RunRecord:
         self.best_scores: Scores | None = None
         self.saved_iter, self.saved_at = 0, time.monotonic()
 
+    @cached_property
+    def splits(self) -> SplitRecord:
+        """The images of our own datasets, with all that the run trained on before."""
+        runner, paths = self.runner, {}
+        for split in ("train", "val"):
+            config = runner.cfg.get(f"{split}_dataloader")
+            if any(map(provenance.is_ours, provenance.datasets_in(config))):
+                paths[split] = provenance.image_paths(
+                    getattr(runner, f"{split}_dataloader").dataset
+                )
+        now = dict(SplitRecord.of(paths).splits)
+        if runner.splits and "train" in now:
+            now["train"] |= runner.splits.splits.get("train", frozenset())
+        return SplitRecord(now)
+
+    @cached_property
+    def scored(self) -> dict[str, Any]:
+        """What the run's scores are measured on."""
+        runner = self.runner
+        named = provenance.name_data(runner.cfg.get("val_dataloader"))
+        described = provenance.describe_data(runner.val_dataloader.dataset, self.splits)
+        return {"checkpoint": self.best.name, **named, "tta": False, **described}
+
     def is_due(self) -> bool:
         """Whether the config's interval has just ended."""
         loop, interval = self.runner.train_loop, self.settings.get("interval", -1)
@@ -95,6 +121,8 @@ class RunRecord:
     def write_start(self) -> None:
         write_config(self.folder, self.runner.saved_config())
         self.write_history()
+        if self.runner.val_loop is not None:
+            self.runner.logger.info(f"Scoring {provenance.in_words(self.scored)}")
         if not self.saved_iter:
             write_json(self.unsaved, self.started_from)
 
@@ -163,8 +191,20 @@ class RunRecord:
             (self.folder / f"{unit}_{oldest}.pth").unlink(missing_ok=True)
 
     def _write_best(self, scores: Scores) -> None:
-        self._write(self.best, {"scores": scores})
-        write_scores(self.folder, scores, self.runner.val_evaluator)
+        self._write(self.best, {"scores": scores, "scored": self.scored["digest"]})
+        self._write_scores(scores)
+
+    def rescore_best(self, checkpoint: dict[str, Any], scores: Scores) -> None:
+        """Put new scores into best.pth, whose contents are `checkpoint`."""
+        checkpoint["meta"] |= {"scores": scores, "scored": self.scored["digest"]}
+        checkpoint["meta"].setdefault("splits", self.splits.to_text())
+        self._write_scores(scores)
+        with replacing(self.best) as file:
+            torch.save(dict(checkpoint), file)
+
+    def _write_scores(self, scores: Scores) -> None:
+        palette = self.runner.network.dataset_meta.get("palette")
+        write_scores(self.folder, scores, self.runner.val_evaluator, self.scored, palette)
 
     def _write(self, path: Path, meta: dict[str, Any], **state: Any) -> None:
         runner = self.runner
@@ -176,6 +216,7 @@ class RunRecord:
                     f"{self.what_is_kept()} Lower the learning rate"
                 )
         meta |= {"epoch": runner.epoch, "iter": runner.iter, "seed": runner.seed}
+        meta["splits"] = self.splits.to_text()
         meta["dataset_meta"] = runner.network.dataset_meta
         meta["dataset_meta"] = weights.dataset_meta({"meta": meta})  # as plain data
         weights.stamp(meta, runner.saved_config())

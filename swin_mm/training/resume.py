@@ -1,6 +1,7 @@
 """Deciding where a run starts, and putting a saved run back as it was."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from mmengine.hooks import ParamSchedulerHook
 
 from swin_mm import weights
 from swin_mm.errors import UserError
+from swin_mm.training.console import format_scores
 from swin_mm.training.distributed import on_main
 from swin_mm.training.evaluation import Scores
 from swin_mm.training.workdir import checkpoints_in, copy_file, write_json
@@ -70,6 +72,8 @@ def restore(runner: Runner, saved: dict[str, Any]) -> None:
         )
     if changed := [k for k, v in record.recipe_digests().items() if progress["recipe"].get(k) != v]:
         runner.logger.warning(f"resuming with other settings than before in {', '.join(changed)}")
+    on_main(lambda: _fetch_best(runner, source, saved["meta"]["iter"]))
+    record.best_scores = _best_scores(runner)
     runner.call_hook("after_load_checkpoint", checkpoint=saved)
     weights.load_weights(runner.network, saved)
     _restore_optimizer(runner, saved, source)
@@ -77,7 +81,6 @@ def restore(runner: Runner, saved: dict[str, Any]) -> None:
     loop.owes_validation = progress["validation_follows"] or loop.validation_is_due()
     record.losses, record.validations = progress["losses"].tolist(), progress["validations"]
     _replay_schedules(runner)
-    record.best_scores = on_main(lambda: _restore_best(runner, source))
     if source.resolve() == record.last.resolve():
         record.saved_iter = loop.iter
     else:
@@ -129,15 +132,32 @@ def _replay_schedules(runner: Runner) -> None:
         hook.after_val_epoch(runner, validations.get(step))
 
 
-def _restore_best(runner: Runner, source: Path) -> Scores | None:
-    """best.pth carries its own scores, since it may be newer than last.pth and metrics.json."""
+def _fetch_best(runner: Runner, source: Path, step: int) -> None:
+    """A run that goes on in another folder takes its best checkpoint along."""
     best, theirs = runner.record.best, source.with_name("best.pth")
     if not best.exists() and theirs.exists():
         meta = weights.read_checkpoint(theirs)["meta"]
-        if meta.get("seed") == runner.seed and meta["iter"] <= runner.iter:
+        if meta.get("seed") == runner.seed and meta["iter"] <= step:
             for path in (*source.parent.glob("details.json"), theirs):
                 copy_file(path, best.with_name(path.name))
-    scores = weights.read_checkpoint(best)["meta"].get("scores") if best.exists() else None
-    if scores is not None:
-        write_json(best.with_name("metrics.json"), scores)
+
+
+def _best_scores(runner: Runner) -> Scores | None:
+    """best.pth carries its own scores, since it may be newer than last.pth and metrics.json."""
+    record = runner.record
+    if not record.best.exists():
+        return None
+    best = weights.read_checkpoint(record.best)
+    scores, scored = best["meta"].get("scores"), best["meta"].get("scored")
+    if runner.val_loop is not None and scored != on_main(lambda: record.scored["digest"]):
+        state = "have changed since" if scored else "may have changed since"
+        runner.say(f"The validation images or labels {state} {record.best} was scored")
+        runner.load_checkpoint(deepcopy(best))  # hooks may swap its weights
+        scores = runner.val_loop.run()
+        on_main(lambda: record.rescore_best(best, scores))
+        runner.say(f"Scored again: {format_scores(scores)}")
+    elif scores is not None:
+        on_main(lambda: write_json(record.best.with_name("metrics.json"), scores))
+        if runner.val_loop is not None:
+            on_main(lambda: write_json(record.best.with_name("scored.json"), record.scored))
     return scores

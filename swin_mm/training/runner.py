@@ -1,5 +1,6 @@
 """mmengine's `Runner`, made safe to stop, resume and spread over any number of devices."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 
 from swin_mm import weights
+from swin_mm.data import SplitRecord
 from swin_mm.errors import UserError
 from swin_mm.registry import RUNNERS
-from swin_mm.training import distributed, resume
+from swin_mm.training import distributed, provenance, resume
 from swin_mm.training.base_runner import BaseRunner
 from swin_mm.training.batches import seed_all
-from swin_mm.training.classes import check_head_classes, check_same_classes
+from swin_mm.training.classes import check_head_classes, check_same_classes, check_stock_labels
 from swin_mm.training.console import format_scores
 from swin_mm.training.evaluation import EvaluationLoop, Scores, write_scores
 from swin_mm.training.heap import keeping_freed_memory
@@ -22,7 +24,8 @@ from swin_mm.training.loop import TrainLoop
 from swin_mm.training.optimizer import build_optimizer
 from swin_mm.training.record import RunRecord
 from swin_mm.training.stopping import explaining_shortages
-from swin_mm.training.workdir import checkpoints_in, claimed
+from swin_mm.training.workdir import checkpoints_in, claimed, folder_for_scores
+from swin_mm.training.workers import worker_count
 
 
 @RUNNERS.register_module()
@@ -36,6 +39,8 @@ class Runner(BaseRunner):
     model: Any
     _resume: bool
     opened_checkpoint: dict[str, Any] | None = None  # `load_from`, where it has been read already
+    splits: SplitRecord | None = None  # by default, the continued or tested checkpoint's
+    keeps_other_scores = False  # whether `test` goes beside a work directory that has some
     _saved_run: dict[str, Any] | None = None
 
     def saved_config(self) -> dict[str, Any]:
@@ -50,7 +55,7 @@ class Runner(BaseRunner):
         if self._train_loop is None:
             raise UserError("the config has no train_cfg, so it cannot be trained")
         self.record = RunRecord(self, self._checkpoint_settings)
-        with explaining_shortages(), claimed(self.record.folder):
+        with explaining_shortages(), claimed(self.record.folder), self.cleanup:
             self._saved_run, self._load_from = resume.find_start(
                 self, self._resume, self._load_from
             )
@@ -59,7 +64,12 @@ class Runner(BaseRunner):
                 self.set_randomness(
                     self._saved_run["meta"]["seed"], deterministic=self.deterministic
                 )
+                self.splits = self.splits or provenance.record_of(self._saved_run)
+            for loader in (self._train_dataloader, self._val_dataloader):
+                provenance.follow_record(loader, self.splits)
             self._adopt_classes(self.train_dataloader.dataset)
+            if not self._saved_run:
+                distributed.on_main(lambda: check_stock_labels(self.train_dataloader.dataset))
             if self.val_loop is not None:
                 check_same_classes(
                     self.network.dataset_meta, self.val_dataloader.dataset, "the training data"
@@ -68,28 +78,48 @@ class Runner(BaseRunner):
             self._write_report(self.record.folder)
         return model
 
+    def val(self) -> dict:
+        with self.cleanup:
+            return super().val()
+
     def test(self) -> Scores:
-        """Score `load_from` on the test data, leaving metrics.json."""
+        """Score `load_from` on the test data, leaving metrics.json and scored.json."""
         if self._test_loop is None:
             raise UserError("the config has no test_cfg, so it cannot be tested")
-        folder = Path(self.work_dir)
-        if checkpoints_in(folder):  # the metrics.json there belongs to best.pth
-            folder /= "test"
-            folder.mkdir(exist_ok=True)
-        with explaining_shortages(), claimed(folder):
-            self._adopt_classes(self.test_dataloader.dataset)
+        source = self.opened_checkpoint or self._load_from
+        if not (source or self._has_loaded):
+            raise UserError("there are no weights to test; name a checkpoint in load_from")
+        checkpoint = weights.read_checkpoint(source) if isinstance(source, str) else source
+        name = weights.name_of(checkpoint) if checkpoint else "the model in memory"
+        scored = {
+            "checkpoint": os.path.abspath(name) if os.path.exists(name) else name,
+            **provenance.name_data(self.cfg.get("test_dataloader")),
+            "tta": "module" in self.cfg.get("model", {}),
+        }
+        folder = distributed.on_main(lambda: self._folder_for(scored))
+        with explaining_shortages(), claimed(folder), self.cleanup:
+            splits = self.splits or (provenance.record_of(checkpoint) if checkpoint else None)
+            provenance.follow_record(self._test_dataloader, splits)
+            self._adopt_classes(dataset := self.test_dataloader.dataset)
             self.call_hook("before_run")
-            if source := self.opened_checkpoint or self._load_from:
-                self.load_checkpoint(source)
-            elif not self._has_loaded:
-                raise UserError("there are no weights to test; name a checkpoint in load_from")
+            meta = weights.dataset_meta(self.load_checkpoint(checkpoint)) if checkpoint else {}
             with keeping_freed_memory(self.device):
                 scores = self.test_loop.run()
             self.call_hook("after_run")
-            distributed.on_main(lambda: write_scores(folder, scores, self.test_evaluator))
+            scored |= distributed.on_main(lambda: provenance.describe_data(dataset, splits))
+            results = scores, self.test_evaluator, scored
+            palette = meta.get("palette") or dataset.metainfo.get("palette")
+            distributed.on_main(lambda: write_scores(folder, *results, palette))
             self._write_report(folder)
+        self.say(f"Scored {provenance.in_words(scored)}")
         self.say(f"{format_scores(scores)}  ({folder / 'metrics.json'})")
         return scores
+
+    def _folder_for(self, scored: dict[str, Any]) -> Path:
+        folder = Path(self.work_dir)
+        if checkpoints_in(folder):  # the metrics.json there belongs to best.pth
+            return folder_for_scores(folder / "test", scored)
+        return folder_for_scores(folder, scored) if self.keeps_other_scores else folder
 
     def load_checkpoint(self, source: Any, *, fine_tune: bool = False) -> dict[str, Any]:
         checkpoint = source if isinstance(source, dict) else weights.read_checkpoint(source)
@@ -125,12 +155,14 @@ class Runner(BaseRunner):
             raise UserError("train_cfg.type must be EpochBasedTrainLoop or IterBasedTrainLoop")
         return TrainLoop(self, self._train_dataloader, **settings)
 
-    @staticmethod
-    def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> Any:
+    def build_dataloader(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         remedy = "Check the config's data paths and class names, or pass --data"
         empty = UserError(f"the dataset has no usable image. {remedy}")
-        if isinstance(dataloader, dict):  # `shielded` starts and stops the workers
-            dataloader = dataloader | {"persistent_workers": False}
+        if isinstance(dataloader, dict):  # `Workers` starts and stops them
+            dataloader = {"pin_memory": self.device.type == "cuda"} | dataloader
+            dataloader["persistent_workers"] = False
+            if dataloader.get("num_workers", 0) is None:
+                dataloader["num_workers"] = worker_count(self.device)
         try:
             loader = mmengine.runner.Runner.build_dataloader(dataloader, *args, **options)
         except FileNotFoundError as error:

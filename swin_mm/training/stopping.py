@@ -1,22 +1,18 @@
 """How a run ends early: on a signal, or for want of memory or disk."""
 
 import errno
-import multiprocessing
 import re
 import signal
 import threading
-import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from swin_mm.errors import UserError
-from swin_mm.training.heap import release_freed_memory
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
 _STARVED_WORKER = re.compile(r"DataLoader worker .* (Killed|Bus error)|allocate shared memory")
 
@@ -38,7 +34,7 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
-                for number in _SIGNALS:
+                for number in SIGNALS:
                     restore.callback(signal.signal, number, signal.signal(number, self._receive))
             yield
 
@@ -46,35 +42,6 @@ class StopRequest:
         if number == self.number == signal.SIGINT:
             raise Interrupted(number)
         self.number = number
-
-
-def shielded(loader: DataLoader, start_method: str) -> Generator[Any]:
-    """The loader's batches, from workers that are deaf to Ctrl-C and SIGTERM.
-
-    Terminals and schedulers signal every process of a job, and torch raises in the middle of a
-    step when a worker dies. Close the generator when done: nothing else can stop the workers.
-
-    Configs ask for `fork`: such workers start at once, and need no `__main__` guard in a script.
-    They use one thread, and none of the parent's pools, which is what Python's warning is about.
-    """
-    if loader.num_workers:
-        release_freed_memory()
-        if start_method in multiprocessing.get_all_start_methods():
-            loader.multiprocessing_context = loader.multiprocessing_context or start_method
-    with ExitStack() as restore, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".* use of fork\(\) may lead to deadlocks")
-        if hasattr(signal, "pthread_sigmask"):  # workers inherit the mask
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        batches: Any = iter(loader)
-    try:
-        yield from batches
-    except (UserError, FileNotFoundError) as error:
-        # torch puts a worker's traceback in front of the message.
-        raise UserError(str(error).rpartition(f"{type(error).__name__}: ")[2].strip()) from error
-    finally:
-        if loader.num_workers:
-            batches._shutdown_workers()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Draw instances or a label map over an image, legibly at any size."""
 
-import colorsys
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -11,7 +10,8 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-Palette = Sequence[Sequence[int]]
+from swin_mm.palette import Palette, class_colours
+
 # A full-image boolean array, or a crop of one: (left, top, boolean array).
 Mask = np.ndarray | tuple[int, int, np.ndarray]
 
@@ -20,25 +20,6 @@ MIN_SIDE, MAX_SIDE = 480, 16384
 OPACITY = 0.5
 _MIN_FONT = 12
 _STRIP_ROWS = 512
-_FIRST_COLOURS = (
-    "#2f7fff", "#ff8c1a", "#22c55e", "#f0304a", "#a855f7", "#ffe119", "#19d3e6", "#ff6ec7",
-    "#9a6324", "#b6f03c", "#0f766e", "#d8c4ff", "#800020", "#ffd0a8", "#23238e", "#808000",
-)  # fmt: skip
-
-
-def class_colours(count: int, palette: Palette | None = None) -> np.ndarray:
-    """One RGB colour per label, (count, 3) uint8: the dataset's palette if it covers every class.
-
-    Otherwise a label's colour depends on its number alone, so it is the same in every picture.
-    """
-    if palette is not None and len(palette) >= count:
-        return np.array(palette[:count], dtype=np.uint8).reshape(count, 3)
-    colours = [list(bytes.fromhex(code[1:])) for code in _FIRST_COLOURS[:count]]
-    for label in range(len(colours), count):
-        # Golden-ratio steps keep any run of hues far apart.
-        hsv = label * 0.618034 % 1, (0.9, 0.5)[label % 2], (1.0, 0.8, 0.6)[label % 3]
-        colours.append([round(255 * channel) for channel in colorsys.hsv_to_rgb(*hsv)])
-    return np.array(colours, dtype=np.uint8).reshape(count, 3)
 
 
 def draw_instances(

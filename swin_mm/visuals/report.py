@@ -12,7 +12,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from swin_mm.errors import UserError
-from swin_mm.visuals.overlay import class_colours, draw_instances, draw_label_map
+from swin_mm.files import atomic_write
+from swin_mm.palette import class_colours
+from swin_mm.visuals.overlay import draw_instances, draw_label_map
 from swin_mm.visuals.thumbnails import Thumbnail
 
 _MATRIX_CLASSES = 30  # a larger confusion matrix shows its most frequent classes
@@ -27,17 +29,21 @@ def write_report(folder: Path, title: str) -> Path:
     page: dict[str, Any] = dict(
         title=title, charts=_history_charts(history), scores=metrics, digits=3
     )
+    if scored := _read(folder, "scored"):  # a report is passed around, so it gives no full path
+        page["scored"] = scored | {key: Path(scored[key]).name for key in ("checkpoint", "data")}
     if details:
+        details.setdefault("palette", class_colours(len(details["classes"])).tolist())
         semantic = details["task"] == "semantic"
         page |= _semantic(details) if semantic else _detection(details, metrics)
-        page["colours"] = [f"#{bytes(c).hex()}" for c in class_colours(len(details["classes"]))]
+        page["colours"] = [f"#{bytes(c).hex()}" for c in details["palette"]]
         page["worst"] = [_comparison(entry, details) for entry in details["worst"]]
     # Autoescaping keeps class and file names text; none of them enters a chart.
     pages = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
     path = folder / "report.html"
-    path.write_text(pages.get_template("report.html").render(page), "utf-8", errors="replace")
+    with atomic_write(path) as file:
+        file.write(pages.get_template("report.html").render(page).encode(errors="replace"))
     return path
 
 
@@ -89,7 +95,7 @@ def _history_charts(history: dict[str, Any]) -> dict[str, str]:
 
 
 def _detection(details: dict[str, Any], metrics: dict[str, Any]) -> dict[str, Any]:
-    kinds, colours = details["per_class"], class_colours(len(details["classes"])) / 255
+    kinds, colours = details["per_class"], np.divide(details["palette"], 255)
     keys = [f"coco/{kind}_{column}" for kind in kinds for column in _AP_COLUMNS]
     curves = {
         f"Precision and recall of {_KINDS[kind]} predictions at IoU 0.5": _chart(
@@ -149,7 +155,9 @@ def _comparison(entry: dict[str, Any], details: dict[str, Any]) -> dict[str, Any
     for side in (entry["truth"], entry["prediction"]):
         if details["task"] == "semantic":
             labels = np.array(Image.open(io.BytesIO(base64.b64decode(side))))
-            picture = draw_label_map(small.pixels, labels, details["classes"])
+            picture = draw_label_map(
+                small.pixels, labels, details["classes"], palette=details["palette"]
+            )
         else:
             picture = draw_instances(
                 small.pixels,
@@ -158,6 +166,7 @@ def _comparison(entry: dict[str, Any], details: dict[str, Any]) -> dict[str, Any
                 details["classes"],
                 masks=small.masks(side["masks"] or ()) or None,
                 scores=side.get("scores"),
+                palette=details["palette"],
             )
         picture.save(file := io.BytesIO(), "JPEG", quality=88)
         result["pictures"].append(_embed(file.getvalue(), "jpeg"))

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from swin_mm.data import Description, Sample
+from swin_mm.data.images import refuse_unsigned, save_signed
 from swin_mm.errors import UserError
 from swin_mm.visuals.overlay import MIN_SIDE, draw_instances, draw_label_map, font_of
 from swin_mm.visuals.thumbnails import Thumbnail
@@ -20,6 +21,7 @@ _GAP, _CAPTION = 12, 22
 def save_sheet(description: Description, out_dir: str | os.PathLike[str]) -> Path:
     """Write `samples.png` in `out_dir`, and return its path."""
     out = Path(out_dir).expanduser()
+    refuse_unsigned(out / "samples.png", "--out")
     rows = []
     for split, samples in description.splits.items():
         chosen = choose_samples(samples, COLUMNS * ROWS[split])
@@ -34,11 +36,7 @@ def save_sheet(description: Description, out_dir: str | os.PathLike[str]) -> Pat
     for i, row in enumerate(rows):
         for j, tile in enumerate(row):
             sheet.paste(tile, (_GAP + j * step, _GAP + sum(heights[:i])))
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        sheet.save(out / "samples.png")
-    except OSError as error:
-        raise UserError(f"{out} cannot be written to ({error.strerror}). Choose another.") from None
+    save_signed(sheet, out / "samples.png")
     return out / "samples.png"
 
 

@@ -8,6 +8,7 @@ has none of the real object's behaviour.
 import re
 import threading
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
@@ -130,6 +131,7 @@ def open_file(path: Path, map_location: Any = "cpu") -> Any:
         with _LOCK, allowed, warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")  # torch's advice is to load the file unsafely
             if kind == "zip":
+                _check_sums(path)
                 contents = torch.load(file, map_location, weights_only=True)
             else:
                 contents = pre_zip.load(file)
@@ -147,6 +149,15 @@ def open_file(path: Path, map_location: Any = "cpu") -> Any:
         raise UserError(
             f"{path} {fault}. Have its weights saved alone: torch.save(model.state_dict(), FILE)."
         ) from None
+
+
+def _check_sums(path: Path) -> None:
+    """torch does not, and one flipped bit can ruin a model. It writes 0 if told to skip them."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in (entry for entry in archive.infolist() if entry.CRC):
+            with archive.open(entry) as member:
+                while member.read(1 << 20):  # raises at the end, if the sum differs
+                    pass
 
 
 def _settle(value: Any, budget: Iterator[int]) -> Any:

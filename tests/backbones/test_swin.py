@@ -142,3 +142,24 @@ def test_a_stock_config_needs_only_our_type(base, tmp_path, scramble, close):
 def test_what_is_not_implemented_is_refused_by_name(options):
     with pytest.raises(UserError, match=next(iter(options))):
         SwinTransformer(**TINY | options)
+
+
+def test_random_weights_take_a_padded_batch_as_mmdets_do():
+    images, norms = torch.zeros(1, 3, 96, 192), []
+    images[..., :96] = torch.randn(3, 96, 96, generator=torch.Generator().manual_seed(0))
+    for kind in (SwinTransformer, StockSwin):
+        torch.manual_seed(0)
+        model = kind(embed_dims=32, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8))
+        model.init_weights()
+        sum(level.sin().mean() for level in model(images)).backward()
+        norms.append(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]))
+    assert norms[0] < 5 * norms[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [({"pretrained": True}, "hf://timm"), ({"embed_dim": 96}, "embed_dims for")],
+)
+def test_other_libraries_arguments_get_the_remedy_at_once(options, remedy):
+    with pytest.raises(UserError, match=remedy):
+        SwinTransformer(**options)

@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -7,12 +8,17 @@ from swin_mm.ops import dispatch
 
 
 @pytest.fixture
-def cuda():
+def cuda(request, monkeypatch):
     """The GPU, computing float32 in full so that it can be compared with the CPU."""
+    if os.environ.get("SIMULATED_CUDA") == "1":
+        monkeypatch.syspath_prepend(request.getfixturevalue("shared"))
+        with import_module("simulated_cuda").pretend_cuda():
+            yield torch.device("cuda")
+        return
     if not torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("needs a CUDA device")
     torch.set_float32_matmul_precision("highest")
-    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield torch.device("cuda")
     torch.set_float32_matmul_precision("highest")  # a test may have changed it
 

@@ -189,7 +189,7 @@ def test_missing_and_unreadable_images_are_named_and_left_out(files):
     files.coco(count=3)
     (files.root / "train/train2.png").unlink()
     files.text("train/train3.png", "")
-    assert "Missing images, left out (1): train2.png" in problems(files)
+    assert "Missing images, left out (1): train2.png" in problems(files)  # it has no objects
     assert "train/train3.png is not a readable" in problems(files)
     assert len(read_dataset(files.root).splits["train"]) == 1
     shutil.rmtree(files.root / "val")

@@ -21,7 +21,7 @@ triangles = st.builds(
     *(st.integers(0, top) for top in (2, 40, 15)),
     *[st.integers(6, 16)] * 2,
 )
-scenes = st.lists(st.lists(triangles, max_size=3), min_size=2, max_size=4).map(
+scenes = st.lists(st.lists(triangles, max_size=3, unique_by=str), min_size=2, max_size=4).map(
     lambda images: [*images, *[[(n, [1, 1, 9 + n, 1, 1, 9]) for n in range(3)]] * 2]
 )
 
@@ -74,6 +74,7 @@ def content(description):
 def test_formats_agree_and_their_labels_score_perfectly(
     tmp_path_factory, files_in, perfect_scores, semantic_scores, scene
 ):
+    scene = [sorted(shapes, key=lambda s: -np.count_nonzero(painted([s]))) for shapes in scene]
     masks = files_in(tmp_path_factory.mktemp("masks"))
     masks.text("classes.txt", "\n".join(["background", *NAMES]))
     for n, shapes in enumerate(scene):
@@ -172,7 +173,7 @@ def test_yolo_faults_are_named(files):
     files.text("labels/train/train0.txt", "1 0,5 0,5 0,25 0,5")
     files.text("labels/train/train1.txt", "\n1 32 24 16 24")
     (files.root / "labels/val/val1.txt").rename(files.root / "labels/val/stray.txt")
-    description = check_dataset(files.root)
+    description = check_dataset(files.root, max_lost=1)
     assert [s.instances[0].box for s in description.splits["train"]] == [(24, 12, 40, 36)]
     assert [len(sample.instances) for sample in description.splits["val"]] == [1, 0]
     for place in ("train1.txt line 2 has coordinates", "val/val1.jpg", "stray.txt"):

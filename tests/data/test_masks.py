@@ -169,7 +169,7 @@ def test_masks_of_one_class_cannot_train(files):
 def test_a_mask_of_another_size_is_named(files):
     files.masks([0, 1])
     files.mask("masks/val/val1.png", [0, 1], (32, 24))
-    description = check_dataset(files.root)
+    description = check_dataset(files.root, max_lost=1)
     assert "masks/val/val1.png) is 64×48, its labels 32×24" in "".join(description.problems)
     assert len(description.splits["val"]) == 1
     assert read_dataset(files.root, size_mismatch="scale").counts("val") == [64 * 48] * 2

@@ -41,7 +41,7 @@ def test_the_prediction_page(run_page):
     assert len(variables["sure"]) > 0 and variables["failures"] == []
     assert np.array_equal(Image.open("street.png"), variables["scene"].ids)
     entries = json.loads(Path("results/predictions.json").read_text())
-    assert {entry["file_name"] for entry in entries} == {"street.jpg"}
+    assert {entry["file_name"] for entry in entries} == {"street.jpg", "yard.png"}
 
 
 def test_the_export_page(run_page, onnxruntime):

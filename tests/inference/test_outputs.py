@@ -1,12 +1,16 @@
 import json
+import os
+import random
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from swin_mm.data import images
+from swin_mm.data import images, read_dataset
 from swin_mm.errors import UserError
 from swin_mm.inference import Predictor, predict
 
@@ -28,7 +32,7 @@ def put(tmp_path, photo):
 
 def listing(folder):
     return sorted(
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
+        path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file()
     )
 
 
@@ -60,8 +64,8 @@ def test_inputs_with_one_stem_keep_their_own_outputs(checkpoint, put, tmp_path):
         path.stem: images.probe_image(path).width for path in (tmp_path / "out/masks").iterdir()
     }
     assert widths == {"a_x_png": 80, "a_x_jpg": 81, "b_X_png": 82, "a_x_png_2": 83}
-    predict(checkpoint(DETECTOR), files, tmp_path / "out")
-    entries = json.loads((tmp_path / "out/predictions.json").read_text())
+    predict(checkpoint(DETECTOR), files, tmp_path / "boxes")
+    entries = json.loads((tmp_path / "boxes/predictions.json").read_text())
     widths = {entry["file_name"]: entry["segmentation"]["size"][1] for entry in entries}
     assert widths == {"a/x.png": 80, "x.jpg": 81, "b/X.png": 82, "a_x_png.png": 83}
     assert len({entry["image_id"] for entry in entries}) == 4
@@ -93,6 +97,7 @@ def test_predicting_twice_into_the_input_folder_changes_no_input(checkpoint, put
     assert {file: file.read_bytes() for file in before} == before
     assert len(listing(tmp_path)) == 6
     with pytest.raises(UserError, match="it is an input"):
+        (tmp_path / ".inputs.json").unlink()
         predict(checkpoint(SEGMENTOR), tmp_path / "masks/x.png", tmp_path)
 
 
@@ -124,3 +129,141 @@ def test_predict_prints_plain_lines(checkpoint, put, tmp_path):
     run = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
     assert run.stdout.startswith(f"{checkpoint(SEGMENTOR)}: loaded ")
     assert all(line.startswith("predict:") for line in run.stderr.splitlines() if line)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def detected(out):
+    return {entry["file_name"] for entry in json.loads((out / "predictions.json").read_text())}
+
+
+@pytest.fixture
+def retrained(checkpoint, tmp_path):
+    def make(name):
+        saved = torch.load(checkpoint(name), weights_only=True)
+        saved["state_dict"]["backbone.norm0.bias"] += 0.1
+        torch.save(saved, tmp_path / "other.pth")
+        return tmp_path / "other.pth"
+
+    return make
+
+
+def test_every_picture_is_done_or_named(checkpoint, put, tmp_path):
+    readable = put(*(f"in/{kind}.{kind}" for kind in ("jpg", "avif", "gif", "jp2", "ppm")))
+    for name in ("phone.HEIC", "scan.dcm", "notes.txt"):
+        (tmp_path / "in" / name).write_bytes(b"something")
+    frames = [Image.open(path).convert("RGB").resize((9, 9)) for path in readable]
+    frames[0].save(tmp_path / "in/film.webp", save_all=True, append_images=frames[1:])
+    shutil.copy(put("preview.tif")[0], tmp_path / "in/raw.nef")
+    failures = predict(checkpoint(DETECTOR), tmp_path / "in", tmp_path / "out")
+    assert detected(tmp_path / "out") == {path.name for path in readable}
+    for failure, name in zip(failures, ("film.webp", "phone", "raw.nef", "scan.dcm"), strict=True):
+        assert name in failure
+
+
+def test_a_glob_names_a_folder_that_it_may_not_list(checkpoint, put, tmp_path, monkeypatch):
+    put("in/open/a.png", "in/shut/b.png")
+    shut = str(tmp_path / "in/shut")
+
+    def guarded(function):
+        def call(path=".", *rest):
+            if os.path.normpath(path) == shut:
+                raise PermissionError(13, "Permission denied", shut)
+            return function(path, *rest)
+
+        return call
+
+    monkeypatch.setattr(os, "scandir", guarded(os.scandir))
+    monkeypatch.setattr(os, "access", lambda path, _: os.path.normpath(path) != shut)
+    (failure,) = predict(checkpoint(SEGMENTOR), tmp_path / "in/*/*.png", tmp_path / "out")
+    assert shut in failure
+
+
+@pytest.mark.parametrize("name", [SEGMENTOR, DETECTOR])
+def test_any_series_of_runs_into_one_folder_loses_nothing(checkpoint, put, tmp_path, name):
+    """With the folder among the inputs, and some inputs broken for the moment."""
+    files, choose = put(*(f"in/{letter}.png" for letter in "abcd")), random.Random(0)
+    predict(checkpoint(name), files, tmp_path / "whole")
+    out, done = tmp_path / "in/out", set()
+    for _ in range(4):
+        chosen, broken = choose.sample(files, 2), choose.choice(files)
+        whole = broken.read_bytes()
+        broken.write_bytes(b"")
+        predict(checkpoint(name), [*chosen, *[out] * bool(done)], out)
+        broken.write_bytes(whole)
+        done |= {path.name for path in chosen if path != broken}
+        assert {path.name[0] + ".png" for path in out.glob("*.jpg")} == done
+        assert name == SEGMENTOR or detected(out) == done
+    predict(checkpoint(name), tmp_path / "in", out)
+    assert listing(out) == listing(tmp_path / "whole")
+    for file in listing(out):
+        assert (out / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
+
+
+def test_results_outlive_unreadable_inputs_and_follow_moved_ones(checkpoint, put, tmp_path):
+    (file,) = put("monday/1.png")
+    predict(checkpoint(DETECTOR), file, tmp_path / "out")
+    before = contents(tmp_path / "out")
+    moved = shutil.copytree(file.parent, tmp_path / "archive")
+    file.write_bytes(b"")
+    assert predict(checkpoint(DETECTOR), file, tmp_path / "out")
+    assert contents(tmp_path / "out") == before
+    assert not predict(checkpoint(DETECTOR), moved, tmp_path / "out")
+    assert (tmp_path / "out/predictions.json").read_bytes() == before[
+        tmp_path / "out/predictions.json"
+    ]
+
+
+@pytest.mark.parametrize("name", [SEGMENTOR, DETECTOR])
+def test_clashes_and_mixtures_are_refused_before_anything_is_written(
+    checkpoint, retrained, put, tmp_path, name
+):
+    first, second, namesake = put("d1/1.png", "d1/2.png", "d2/1.jpg")
+    out, other_task = tmp_path / "out", checkpoint(SEGMENTOR if name == DETECTOR else DETECTOR)
+    predict(checkpoint(name), [first, second], out)
+    before = contents(out)
+    for model, inputs, message in [
+        (checkpoint(name), [namesake], "another image called 1.png"),
+        (retrained(name), [first], "another model.*: 2"),
+        (other_task, [first, second], "another model"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            predict(model, inputs, out)
+        assert contents(out) == before
+    predict(retrained(name), [first, second], out)
+    assert contents(out).keys() == before.keys() and contents(out) != before
+
+
+@pytest.mark.parametrize("text", ["not JSON", '{"a": 1}', '[{"image_id": 1, "score": 0.5}]', "[1]"])
+def test_someone_elses_predictions_are_not_overwritten(checkpoint, put, tmp_path, text):
+    (tmp_path / "predictions.json").write_text(text)
+    with pytest.raises(UserError, match="swin_mm did not write it"):
+        predict(checkpoint(DETECTOR), put("a.png"), tmp_path)
+    assert (tmp_path / "predictions.json").read_text() == text
+
+
+def test_a_folder_without_its_index_takes_a_rerun_and_nothing_else(checkpoint, put, tmp_path):
+    files = put("a.png", "b.png", "c.png")
+    predict(checkpoint(DETECTOR), files[:2], tmp_path / "out")
+    (tmp_path / "out/.inputs.json").unlink()
+    with pytest.raises(UserError, match="would be left"):
+        predict(checkpoint(DETECTOR), files[1:], tmp_path / "out")
+    predict(checkpoint(DETECTOR), files, tmp_path / "out")
+    assert detected(tmp_path / "out") == {"a.png", "b.png", "c.png"}
+
+
+def test_predictions_inside_a_dataset_are_not_its_labels(checkpoint, put, tmp_path):
+    files = put(*(f"data/images/{n}.png" for n in range(4)))
+    predict(checkpoint(SEGMENTOR), files, tmp_path / "data/results")
+    with pytest.raises(UserError, match=r"4 images and no labels.*--annotations"):
+        read_dataset(tmp_path / "data")
+    assert read_dataset(tmp_path / "data", annotations="results/masks").format == "masks"
+    (tmp_path / "data/masks").mkdir()
+    for file in files[:3]:
+        Image.open(file).convert("L").point(lambda v: v > 127).save(
+            tmp_path / "data/masks" / file.name
+        )
+    splits = read_dataset(tmp_path / "data").splits.values()
+    assert [s.mask_path.parent for own in splits for s in own] == [tmp_path / "data/masks"] * 3

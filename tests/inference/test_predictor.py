@@ -161,12 +161,12 @@ def test_a_stream_is_lazy_and_survives_a_reused_buffer(predictor, photo):
 
 def test_an_unreadable_image_raises_or_is_handed_over(predictor, file):
     inputs, errors = (
-        [file.with_name("gone.png"), np.zeros((3, 9, 9)), np.zeros((1, 900, 3), np.uint8), file],
+        [file.with_name("gone.png"), np.zeros((3, 9, 9)), file],
         [],
     )
     results = list(predictor(SEGMENTOR).stream(inputs, on_error=errors.append))
     assert [result.path for result in results] == [file]
-    for error, cause in zip(errors, ("gone.png", "(3, 9, 9)", "too thin"), strict=True):
+    for error, cause in zip(errors, ("gone.png", "(3, 9, 9)"), strict=True):
         assert cause in str(error)
     with pytest.raises(UserError, match=r"gone\.png"):
         predictor(SEGMENTOR)(inputs)
@@ -184,3 +184,8 @@ def test_mixed_precision_stays_close(predictor, checkpoint, file, monkeypatch):
     monkeypatch.setattr(networks, "amp_dtype", lambda device: torch.bfloat16)
     rough = Predictor(checkpoint(SEGMENTOR), device="cpu", amp=True)(file)
     assert 0 < (rough.labels != predictor(SEGMENTOR)(file).labels).mean() < 0.05
+
+
+@pytest.mark.parametrize("name", [SEGMENTOR, "mask-rcnn_swin-t"])
+def test_an_image_of_one_row_keeps_it(predictor, name):
+    assert predictor(name)(np.zeros((1, 900, 3), np.uint8)).draw().width == 900

@@ -1,6 +1,8 @@
 import copy
 import pickle
+import sys
 import threading
+from importlib import import_module
 
 import pytest
 import torch
@@ -268,3 +270,28 @@ def test_forked_data_workers_can_convolve(two_threads):
         [x], None, collate_fn=layer, num_workers=1, timeout=60, multiprocessing_context="fork"
     )
     assert error(next(iter(loader)), expected) < 1e-5
+
+
+def test_without_openmp_a_pool_gives_the_same_values(threads, monkeypatch):
+    x, weight = torch.randn(2, 64, 40, 40), torch.randn(64, 64, 3, 3)
+    threads(4)
+    expected = conv3x3(x, weight)
+    monkeypatch.setattr(host, "_openmp_launcher", lambda: None)
+    assert dispatch.winograd_tile(x, 64) and conv3x3(x, weight).equal(expected)
+    barrier = threading.Barrier(2, timeout=20)
+    host.parallel_for(lambda *_: barrier.wait(), 2)  # two parts run at once
+
+
+def test_an_empty_cache_file_is_compiled_again(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from swin_mm.ops.simd import kernel\n@kernel\ndef twice(x): return 2 * x"
+    )
+    for damaged in ("nothing", "*.nbc", "*.nbi"):
+        files = list(tmp_path.rglob(damaged))
+        assert files or damaged == "nothing"
+        for file in files:
+            file.write_bytes(b"")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(tmp_path)
+            patch.delitem(sys.modules, "mine", raising=False)
+            assert import_module("mine").twice(4) == 8

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from itertools import chain
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from swin_mm.errors import UserError
 from swin_mm.training.batches import StepLoader, micro_batch_size
 from swin_mm.training.runner import Runner
+from swin_mm.training.stopping import StopRequest
 
 
 class Draws:
@@ -44,8 +46,11 @@ def loader(size, step=None, batch=2, by_epoch=True, rank=0, processes=1, **confi
         world_size=processes,
         seed=3,
         start_method="fork",
+        stop_request=StopRequest(),
         cfg=dict(effective_batch_size=step),
-        build_dataloader=Runner.build_dataloader,
+        build_dataloader=partial(
+            Runner.build_dataloader, SimpleNamespace(device=torch.device("cpu"))
+        ),
     )
     sampler = dict(type="DefaultSampler" if by_epoch else "InfiniteSampler", shuffle=True)
     config = dict(dataset=Draws(size), batch_size=batch, sampler=sampler) | config

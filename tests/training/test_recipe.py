@@ -3,8 +3,12 @@ import re
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
+from mmengine.dataset import Compose
+from mmengine.registry import DefaultScope
+from PIL import Image, ImageDraw
 
 import swin_mm
 from swin_mm.training.launch import training_runner
@@ -44,7 +48,14 @@ def test_caps_follow_a_crowded_image(edited):
 
 @pytest.mark.parametrize(
     ("name", "mirrored"),
-    [("left_hand", False), ("turnRight", False), ("cleft", True), ("copyright", True)],
+    [
+        ("left_hand", False),
+        ("turnRight", False),
+        ("lefthand", False),
+        ("turnright", False),
+        ("cleft", True),
+        ("copyright", True),
+    ],
 )
 def test_classes_that_tell_left_from_right_are_not_mirrored(edited, name, mirrored):
     config = swin_mm.make_config(
@@ -52,6 +63,60 @@ def test_classes_that_tell_left_from_right_are_not_mirrored(edited, name, mirror
     )
     assert ("RandomFlip" in steps(config)) == mirrored
     assert len(config.tta_pipeline[1].transforms[1]) == 1 + mirrored
+
+
+@pytest.mark.parametrize("task", ["masks", "polygons"])
+@pytest.mark.parametrize(
+    ("second", "apart", "mirrored"),
+    [("J", False, False), ("L", True, False), ("L", False, True), ("T", False, True)],
+)
+def test_classes_that_are_each_others_mirror_are_not_flipped(
+    task, second, apart, mirrored, tmp_path, capsys
+):
+    """In their shapes, or in the sides on which they lie."""
+    outlines = {
+        "L": [(0, 0), (6, 0), (6, 16), (18, 16), (18, 22), (0, 22)],
+        "J": [(18, 0), (12, 0), (12, 16), (0, 16), (0, 22), (18, 22)],
+        "T": [(0, 0), (18, 0), (18, 6), (12, 6), (12, 22), (6, 22), (6, 6), (0, 6)],
+    }
+    random = np.random.default_rng(0)
+    for n in range(20):
+        mask, rows = Image.new("L", (64, 64)), []
+        for label, side in enumerate([0, 1] if apart else random.permutation(2)):
+            corner = random.integers(2, 12) + 32 * side, random.integers(2, 40)
+            points = np.add(outlines[["L", second][label]], corner)
+            ImageDraw.Draw(mask).polygon(points.ravel().tolist(), label + 1)
+            rows.append(" ".join(map(str, [label, *(points / 64).ravel()])))
+        Image.effect_noise((64, 64), 50).save(tmp_path / f"{n}.png")
+        if task == "masks":
+            mask.save(tmp_path / f"{n}_mask.png")
+        else:
+            (tmp_path / f"{n}.txt").write_text("\n".join(rows))
+    name = "upernet_swin-t" if task == "masks" else "mask-rcnn_swin-t"
+    assert ("RandomFlip" in steps(swin_mm.make_config(name, tmp_path))) == mirrored
+    assert "RandomFlip" in steps(swin_mm.make_config(name, tmp_path, flip="horizontal"))
+
+
+@pytest.mark.parametrize("name", ["upernet_swin-t", "mask-rcnn_swin-t"])
+@pytest.mark.parametrize(("flip", "kinds"), [("none", 1), ("horizontal", 2), ("all", 4)])
+def test_flip_gives_the_flips_that_it_names(name, flip, kinds, shapes):
+    config = swin_mm.make_config(name, shapes, flip=flip)
+    flips = [step for step in config.train_dataloader.dataset.pipeline if "Flip" in step.type]
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        pipeline = Compose(flips)
+    np.random.seed(0)
+    image = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    assert len({pipeline({"img": image})["img"].tobytes() for _ in range(60)}) == kinds
+
+
+def test_the_recipe_counts_steps_over_all_processes(shapes, monkeypatch):
+    alone = swin_mm.make_config("upernet_swin-t", shapes, epochs=240, batch_size=4)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    spread = swin_mm.make_config("upernet_swin-t", shapes, epochs=240)
+    assert (spread.train_dataloader.batch_size, spread.effective_batch_size) == (2, 4)
+    assert spread.param_scheduler[0].end == 240 * 2 // 12
+    assert spread.optim_wrapper == alone.optim_wrapper
 
 
 def test_options_have_the_last_word_and_a_published_schedule_stretches(shapes):

@@ -118,7 +118,8 @@ def test_data_of_other_classes_is_not_scored(run_config, finished_run, tmp_path)
         ({"optim_wrapper.accumulative_counts": 4}, "set effective_batch_size"),
         ({"default_hooks.checkpoint.out_dir": "elsewhere"}, "out_dir='elsewhere' is not supported"),
         ({"train_cfg.max_iters": 0}, "at least 1"),
-        ({"device": "gpu"}, "--device cpu"),
+        ({"device": "gpu"}, "cannot use the device 'gpu': Expected one of.*--device cpu"),
+        ({"train_dataloader.dataset.reduce_zero_label": True}, "masks have 0 and no 3"),
         ({"randomness.seed": -1}, "the seed must be"),
         ({"launcher": "slurm"}, "needs SLURM_PROCID"),
     ],
@@ -126,3 +127,13 @@ def test_data_of_other_classes_is_not_scored(run_config, finished_run, tmp_path)
 def test_mistakes_get_a_message(options, message, run_config, tmp_path):
     with pytest.raises(UserError, match=message):
         training_runner(run_config(options=options), work_dir=tmp_path).train()
+
+
+@pytest.mark.parametrize(
+    ("classes", "message"),
+    [(("red", "gren", "blue"), "no class named gren"), (("blue", "red", "green"), "other names")],
+)
+def test_a_stock_dataset_that_would_mislabel_is_refused(classes, message, run_config, tmp_path):
+    config = run_config(DETECTOR, {"train_dataloader.dataset.metainfo.classes": classes})
+    with pytest.raises(UserError, match=message):
+        training_runner(config, work_dir=tmp_path).train()

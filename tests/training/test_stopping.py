@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 from swin_mm.errors import UserError
 from swin_mm.training import record
 from swin_mm.training.launch import training_runner
-from swin_mm.training.stopping import explaining_shortages, shielded
+from swin_mm.training.stopping import StopRequest, explaining_shortages
+from swin_mm.training.workers import Workers
 
 WORKERS = {"train_dataloader.num_workers": 2, "val_dataloader.num_workers": 1}
 
@@ -139,6 +140,8 @@ def test_a_workers_user_error_arrives_without_its_traceback():
     def refuse(_batch):
         raise UserError("a.png is unreadable")
 
-    batches = shielded(DataLoader([0], num_workers=1, collate_fn=refuse), "fork")
+    batches = Workers(
+        [0], DataLoader([0], num_workers=1), "fork", StopRequest(), sampler=[0], collate_fn=refuse
+    )
     with closing(batches), pytest.raises(UserError, match=r"^a\.png is unreadable$"):
-        next(batches)
+        next(iter(batches))

@@ -222,3 +222,19 @@ def test_fuzzed_files_give_a_result_or_a_message(rounds, tmp_path):
             assert str(path) in str(error)
             refused += 1
     assert 0 < refused < rounds
+
+
+def test_one_flipped_bit_is_refused(tmp_path):
+    torch.save({"weight": torch.full((99,), 1.5)}, path := tmp_path / "a.pth")
+    data = bytearray(path.read_bytes())
+    data[data.index(struct.pack("<f", 1.5) * 99) + 3] ^= 0x40
+    path.write_bytes(data)
+    with pytest.raises(UserError, match="damaged"):
+        read_checkpoint(path)
+
+
+def test_a_file_saved_without_sums_opens(tmp_path, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    torch.save({"weight": torch.ones(9)}, tmp_path / "a.pth")
+    assert read_checkpoint(tmp_path / "a.pth")["state_dict"]["weight"].sum() == 9

@@ -1,6 +1,6 @@
 _base_ = "mmseg::_base_/datasets/ade20k.py"
 
-train_dataloader = dict(batch_size=2)
+train_dataloader = dict(batch_size=2, num_workers=None)  # as many as the machine allows
 
 # The published protocol scales the 2048x512 test size. mmseg's scales the image's own size.
 tta_pipeline = _base_.tta_pipeline

@@ -28,7 +28,8 @@ train_pipeline = [
 ]
 del _resize, _zoom_in
 
-train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
+# As many workers as the machine allows.
+train_dataloader = dict(num_workers=None, dataset=dict(pipeline=train_pipeline))
 val_evaluator = dict(type="swin_mm.CocoMetric")
 test_evaluator = dict(type="swin_mm.CocoMetric")
 best_metric = "coco/segm_mAP"

@@ -1,0 +1,173 @@
+"""A validation split for data that has none, and the record by which a run keeps its own."""
+
+import hashlib
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from swin_mm.data.description import Sample
+from swin_mm.data.folder import stem
+from swin_mm.files import digest, file_digest
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 2000
+_PLACE = "@"  # marks the digest of a path
+_RUNS = 5  # into which a group that holds most of the images is cut
+
+type Groups = list[list[Sample]]
+type Halves = tuple[list[Sample], list[Sample]]  # training and validation samples
+
+
+@dataclass(frozen=True)
+class SplitRecord:
+    """The images of a run's splits, as digests of their content and of their paths."""
+
+    splits: Mapping[str, frozenset[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, splits: Mapping[str, Iterable[Path]]) -> SplitRecord:
+        with ThreadPoolExecutor(4) as pool:
+            digests = {name: [*pool.map(_digests, paths)] for name, paths in splits.items()}
+        return cls({name: frozenset().union(*pairs) for name, pairs in digests.items()})
+
+    @classmethod
+    def parse(cls, stored: Mapping[str, str]) -> SplitRecord:
+        return cls({name: frozenset(text.split()) for name, text in stored.items()})
+
+    def to_text(self) -> dict[str, str]:
+        return {name: " ".join(sorted(digests)) for name, digests in self.splits.items()}
+
+    def holds(self, split: str, path: Path) -> bool:
+        """By the file's content or else, since it may have been edited, by its path."""
+        if not self.splits:
+            return False
+        content, place = _digests(path)
+        known = any(content in digests for digests in self.splits.values())
+        return (content if known else place) in self.splits.get(split, ())
+
+    def is_within(self, paths: Iterable[Path]) -> bool:
+        """Whether it has images, and all are among `paths` with the content that they had."""
+        found = set(map(file_digest, paths)) if self.splits else set()
+        contents = {x for digests in self.splits.values() for x in digests if x[0] != _PLACE}
+        return bool(contents) and contents <= found
+
+    def divide(self, samples: list[Sample]) -> Halves:
+        """The run's own two splits. Of other data, all that it did not train on is held out."""
+        trained, validated = (
+            [self.holds(split, sample.path) for sample in samples] for split in ("train", "val")
+        )
+        if not (any(trained) and any(validated)):
+            validated = [not seen for seen in trained]
+        marked = list(zip(samples, trained, validated, strict=True))
+        return [s for s, seen, held in marked if seen or not held], [s for s, _, v in marked if v]
+
+
+def _digests(path: Path) -> tuple[str, str]:
+    return file_digest(path), _PLACE + digest(os.fsencode(path))
+
+
+def source_name(sample: Sample) -> str:
+    """A file's stem, without the mark that Roboflow gives each augmented copy."""
+    return re.sub(r"_[a-z]+\.rf\.[0-9a-f]+$", "", stem(sample.path.name))
+
+
+def hold_out(samples: list[Sample], say: Callable[[str], None]) -> Halves:
+    """About a fifth of the samples, with near-copies on one side, and the rest."""
+    from swin_mm.data import copies  # loads scipy
+
+    ordered = sorted(samples, key=lambda sample: copies.natural_order(sample.path))
+    pairs, likeness = copies.compare_candidates([sample.path for sample in ordered])
+    certain = _known_copies(ordered)
+    same_shot = likeness >= np.where(
+        np.ptp(pairs, axis=1) == 1, copies.NEXT_FRAME, copies.SAME_SHOT
+    )
+    # From the widest sense of "copy" to the narrowest, and to none.
+    senses = [[*pairs[alike], *certain] for alike in (same_shot, likeness >= copies.SAME_PICTURE)]
+    senses += [certain, []]
+    widest, *narrower = (_components(len(ordered), links) for links in senses)
+    if np.bincount(widest).max() > len(ordered) / 2 >= 1:
+        members = np.flatnonzero(widest == np.bincount(widest).argmax())
+        say(
+            f"{len(members):,} of the {len(ordered):,} images are near-copies of each other, as "
+            "from one camera, so they are split into contiguous runs by name."
+        )
+        twins = next(x[members] for x in narrower if np.bincount(x).max() <= len(ordered) / 2)
+        _, first, own = np.unique(twins, return_index=True, return_inverse=True)
+        rank = first.argsort().argsort()  # of each set of twins, by its first name
+        widest[members] = len(ordered) + rank[own] * _RUNS // len(first)
+
+    groups: dict[int, list[Sample]] = defaultdict(list)
+    for group, sample in zip(widest.tolist(), ordered, strict=True):
+        groups[group].append(sample)
+    wanted = _wanted(samples)
+    ranked = sorted(groups.values(), key=lambda g: (max(len(g), wanted), _rank(source_name(g[0]))))
+    return _choose(samples, ranked, lambda held, size: not held or held + size / 2 < wanted)
+
+
+def hold_out_by_name(samples: list[Sample]) -> Halves:
+    """The split of a run whose checkpoint holds no `SplitRecord`."""
+    groups: dict[str, list[Sample]] = defaultdict(list)
+    first_copy: dict[int, str] = {}
+    for sample in sorted(samples, key=source_name):
+        groups[first_copy.setdefault(sample.fingerprint, source_name(sample))].append(sample)
+    ranked = [groups[name] for name in sorted(groups, key=_rank)]
+    if len(ranked) < 2:
+        ranked = [[sample] for sample in samples]
+    return _choose(samples, ranked, lambda held, _: held < _wanted(samples))
+
+
+def _known_copies(samples: list[Sample]) -> list[tuple[int, int]]:
+    """Pairs of equal files, and of Roboflow's augmented copies."""
+    fingerprints, pairs = Counter(sample.fingerprint for sample in samples), []
+    first: dict[tuple[str, str], int] = {}
+    for i, sample in enumerate(samples):
+        keys = [("source", source_name(sample))] * (".rf." in sample.path.name)
+        if fingerprints[sample.fingerprint] > 1:
+            keys.append(("content", file_digest(sample.path)))
+        pairs += [(first.setdefault(key, i), i) for key in keys]
+    return pairs
+
+
+def _components(count: int, links: list) -> np.ndarray:
+    from scipy.sparse import coo_array, csgraph
+
+    ends = np.array(links, int).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(links)), tuple(ends)), shape=(count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
+def _wanted(samples: list[Sample]) -> int:
+    return min(max(round(len(samples) * HELD_OUT_SHARE), 1), MOST_HELD_OUT)
+
+
+def _rank(name: str) -> bytes:
+    return hashlib.sha256(os.fsencode(name)).digest()
+
+
+def _choose(samples: list[Sample], ranked: Groups, has_room: Callable[[int, int], bool]) -> Halves:
+    """Hold out whole groups, in order, while every class keeps a training image if it can.
+
+    With a single labelled group, both halves are all of the samples.
+    """
+    labels = [set().union(*(sample.labels for sample in group)) for group in ranked]
+    left = Counter(label for group in labels for label in group)
+    # Something to score comes first: a small split could otherwise hold only empty images.
+    first = next((i for i, own in enumerate(labels) if own and min(left[x] for x in own) > 1), None)
+    if first is None:  # every labelled image is the only example of some class
+        labelled = [i for i, own in enumerate(labels) if own]
+        if len(labelled) < 2:
+            return samples, samples
+        first = labelled[0]
+        left.update(labels[first])
+    held: set[int] = set()
+    for i in dict.fromkeys([first, *range(len(ranked))]):
+        fits = has_room(len(held), len(ranked[i])) and len(held) + len(ranked[i]) < len(samples)
+        if fits and all(left[label] > 1 for label in labels[i]):
+            left.subtract(labels[i])
+            held.update(map(id, ranked[i]))
+    return [s for s in samples if id(s) not in held], [s for s in samples if id(s) in held]
