@@ -14,6 +14,7 @@ from mmengine.config import DictAction
 
 import swin_mm
 from swin_mm import catalog, data
+from swin_mm.engine import heap
 from swin_mm.errors import UserError, reporting
 from swin_mm.openmmlab.config import as_literal_text
 from swin_mm.openmmlab.deferred import defer_imports
@@ -155,6 +156,7 @@ def _parser() -> ArgumentParser:
 
 def _start_quickly(name: str, arguments: dict[str, Any]) -> None:
     """Settings that only a process of our own may take."""
+    heap.is_allowed = True
     gc.set_threshold(100_000)  # the libraries make a million objects, and keep them all
     # Skip collecting them at exit, unless Triton is there to report its own as leaks.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())

@@ -19,13 +19,19 @@ _RETRY_SECONDS = 0.1, 0.3, 1, 3
 @contextmanager
 def atomic_write(path: Path, *, sync: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole; with `sync`, once it is on disk."""
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        yield file
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """The same for a writer that wants a name."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            yield file
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
+        yield partial
         for seconds in _RETRY_SECONDS:  # on Windows, a virus scanner may hold either file
             with suppress(PermissionError):
                 partial.replace(path)

@@ -28,11 +28,18 @@ class LazyRegistry(root.Registry):
         return super().get(key)
 
 
-MODELS = LazyRegistry(root.MODELS, "swin_mm.backbones", "swin_mm.heads")
+MODELS = LazyRegistry(root.MODELS, "swin_mm.backbones", "swin_mm.heads", "swin_mm.inference")
 BACKBONES = MODELS
 DATASETS = LazyRegistry(root.DATASETS, "swin_mm.data")
 TRANSFORMS = LazyRegistry(root.TRANSFORMS, "swin_mm.data")
-METRICS = LazyRegistry(root.METRICS, "swin_mm.training")
-OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(root.OPTIM_WRAPPER_CONSTRUCTORS, "swin_mm.training.decay")
-OPTIMIZERS = LazyRegistry(root.OPTIMIZERS, "swin_mm.training.muon")
-RUNNERS = LazyRegistry(root.RUNNERS, "swin_mm.training")
+METRICS = LazyRegistry(root.METRICS, "swin_mm.evaluation")
+OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(root.OPTIM_WRAPPER_CONSTRUCTORS, "swin_mm.engine")
+OPTIMIZERS = LazyRegistry(root.OPTIMIZERS, "swin_mm.engine")
+RUNNERS = LazyRegistry(root.RUNNERS, "swin_mm.engine")
+FAMILIES = root.Registry("family", scope="swin_mm", locations=["swin_mm.models"])
+
+
+def families() -> list[Any]:
+    """Every `swin_mm.models.Family`."""
+    FAMILIES.import_from_location()
+    return list(FAMILIES.module_dict.values())

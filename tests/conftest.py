@@ -41,14 +41,20 @@ def shared():
     return folder
 
 
-def shrink(name):
-    """A catalog config with a tiny model of three classes and random weights."""
+def shrink(name, wide=False):
+    """A catalog config with a tiny model of three classes and random weights.
+
+    Only a `wide` one has enough channels for the CPU kernels.
+    """
     config = load_config(name)
-    model, widths = config.model, [16, 32, 64, 128]
-    model.backbone.update(embed_dims=16, depths=[2, 2, 2, 2], num_heads=[1, 2, 4, 8], init_cfg=None)
+    model, widths = config.model, [16 << stage + wide for stage in range(4)]
+    channels = 64 if wide else 16
+    model.backbone.update(
+        embed_dims=widths[0], depths=[2, 2, 2, 2], num_heads=[1, 2, 4, 8], init_cfg=None
+    )
     if "decode_head" in model:
-        model.decode_head.update(in_channels=widths, channels=16, num_classes=3)
-        model.auxiliary_head.update(in_channels=widths[2], channels=16, num_classes=3)
+        model.decode_head.update(in_channels=widths, channels=channels, num_classes=3)
+        model.auxiliary_head.update(in_channels=widths[2], channels=channels, num_classes=3)
         model.data_preprocessor.size = (64, 64)
         return config
 
@@ -56,12 +62,12 @@ def shrink(name):
         return part if isinstance(part, list) else [part] if part else []
 
     roi_head = model.roi_head
-    model.neck.update(in_channels=widths, out_channels=16)
-    model.rpn_head.update(in_channels=16, feat_channels=16)
+    model.neck.update(in_channels=widths, out_channels=channels)
+    model.rpn_head.update(in_channels=channels, feat_channels=channels)
     for extractor in each(roi_head.bbox_roi_extractor) + each(roi_head.get("mask_roi_extractor")):
-        extractor.out_channels = 16
+        extractor.out_channels = channels
     for head in each(roi_head.bbox_head) + each(roi_head.get("mask_head")):
-        head.update(in_channels=16, conv_out_channels=16, num_classes=3)
+        head.update(in_channels=channels, conv_out_channels=channels, num_classes=3)
     for head in each(roi_head.bbox_head):
         head.fc_out_channels = 32
     for stage in each(model.train_cfg.rcnn):

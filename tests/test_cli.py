@@ -18,7 +18,6 @@ from PIL import Image
 import swin_mm
 from swin_mm import catalog
 from swin_mm.cli import main
-from swin_mm.training import demo
 
 HEADS = ["mask-rcnn", "cascade-mask-rcnn", "upernet"]
 QUICK = [
@@ -153,14 +152,14 @@ def test_scoring_warns_of_an_image_that_was_trained_on(tiny_file, shapes, tmp_pa
     run("train", model, "--data", shapes, "--work-dir", tmp_path, "--epochs", 1, *QUICK)
     leaky = shutil.copytree(shapes, tmp_path / "leaky")
     shutil.copy(leaky / "train/train_001.png", leaky / "val/val_001.png")
-    monkeypatch.setattr("swin_mm.training.api.warn", warned.append)
+    monkeypatch.setattr("swin_mm.finetune.config.warn", warned.append)
     run("test", tmp_path / "best.pth", "--data", leaky)
     assert any("The same image in train and val" in text for text in warned)
     assert "does not exist" in refusal("test", tmp_path / "best.pth", "--data", tmp_path / "gone")
 
 
 def test_demo(tiny_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "IMAGES", {"train": 4, "val": 1, "test": 2})
+    monkeypatch.setattr("swin_mm.api.DEMO_IMAGES", {"train": 4, "val": 1, "test": 2})
     monkeypatch.chdir(tmp_path)
     (tmp_path / "work_dirs/demo").mkdir(parents=True)
     run("demo", tiny_file("mask-rcnn_swin-t"), "--epochs", 1)
@@ -228,8 +227,8 @@ def test_onnx_without_its_runtime_names_the_remedy(words, version, remedy, shape
     (tmp_path / "m.onnx").touch()
     with (
         chdir(tmp_path),
-        mock.patch("swin_mm.inference.onnx_file.import_module", side_effect=ImportError),
-        mock.patch("swin_mm.inference.onnx_file.sys", version_info=(3, version)),
+        mock.patch("swin_mm.inference.onnx.file.import_module", side_effect=ImportError),
+        mock.patch("swin_mm.inference.onnx.file.sys", version_info=(3, version)),
     ):
         assert re.search(remedy, refusal(*words.split()))
 

@@ -4,15 +4,15 @@ from argparse import Namespace
 
 from mmengine.config import Config
 
+from swin_mm.config_parts import each
+from swin_mm.engine import heap
+from swin_mm.engine.stock_flags import stock_config, stock_parser
 from swin_mm.errors import UserError, reporting
-from swin_mm.openmmlab.config import task_of
-from swin_mm.training.stock_flags import stock_config, stock_parser
 
 
-def save_predictions(config: Config, out: str) -> None:
-    metrics = config.test_evaluator
-    metrics = list(metrics) if isinstance(metrics, list | tuple) else [metrics]
-    if task_of(config) == "semantic":
+def save_predictions(config: Config, out: str, semantic: bool) -> None:
+    metrics = each(config.test_evaluator)
+    if semantic:
         metrics[0]["output_dir"] = out
     elif out.endswith((".pkl", ".pickle")):
         metrics.append({"type": "DumpDetResults", "out_file_path": out})
@@ -21,9 +21,9 @@ def save_predictions(config: Config, out: str) -> None:
     config.test_evaluator = metrics
 
 
-def draw_predictions(config: Config, arguments: Namespace) -> None:
+def draw_predictions(config: Config, arguments: Namespace, semantic: bool) -> None:
     hook = {"draw": True, "interval": 1, "show": arguments.show, "wait_time": arguments.wait_time}
-    if task_of(config) == "semantic":
+    if semantic:
         hook["type"] = "SegVisualizationHook"
         if arguments.show_dir:
             config.visualizer.save_dir = arguments.show_dir
@@ -41,13 +41,15 @@ def main() -> None:
     parser.add_argument("--wait-time", type=float, default=2, help="seconds for each window")
     parser.add_argument("--tta", action="store_true", help="test at several scales (segmentation)")
     arguments = parser.parse_args()
-    from swin_mm.training.launch import testing_runner  # loads torch, which --help need not
+    from swin_mm.engine.launch import testing_runner  # loads torch, which --help need not
+    from swin_mm.models import find_family
 
     config = stock_config(arguments)
+    semantic = getattr(find_family(config), "task", None) == "semantic"
     if arguments.out:
-        save_predictions(config, arguments.out)
+        save_predictions(config, arguments.out, semantic)
     if arguments.show or arguments.show_dir:
-        draw_predictions(config, arguments)
+        draw_predictions(config, arguments, semantic)
     testing_runner(
         config,
         arguments.checkpoint,
@@ -59,5 +61,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    heap.is_allowed = True
     with reporting():
         main()

@@ -1,7 +1,8 @@
 """Train a detector or a segmentor from a config, with the flags of mmdet's and mmseg's tools."""
 
+from swin_mm.engine import heap
+from swin_mm.engine.stock_flags import stock_config, stock_parser
 from swin_mm.errors import UserError, reporting
-from swin_mm.training.stock_flags import stock_config, stock_parser
 
 
 def main() -> None:
@@ -20,7 +21,7 @@ def main() -> None:
         help="scale the learning rate by the images a step over auto_scale_lr.base_batch_size",
     )
     arguments = parser.parse_args()
-    from swin_mm.training.launch import training_runner  # loads torch, which --help need not
+    from swin_mm.engine.launch import training_runner  # loads torch, which --help need not
 
     config = stock_config(arguments)
     if arguments.auto_scale_lr:
@@ -37,5 +38,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    heap.is_allowed = True
     with reporting():
         main()

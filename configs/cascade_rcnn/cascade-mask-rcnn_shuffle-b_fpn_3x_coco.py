@@ -1,11 +1,3 @@
-_base_ = "./cascade-mask-rcnn_swin-b_fpn_3x_coco.py"
+_base_ = ["./cascade-mask-rcnn_swin-b_fpn_3x_coco.py", "../_base_/backbones/shuffle-b.py"]
 
-model = dict(
-    backbone=dict(
-        type="swin_mm.ShuffleTransformer",
-        norm_cfg=dict(type="SyncBN"),
-        init_cfg=dict(
-            checkpoint="https://drive.google.com/drive/folders/1x0biaJRdN4nxLmp_3lQcA_6hO_sDBoUM"
-        ),
-    )
-)
+model = dict(backbone=_base_.pop("backbone"))

@@ -1,11 +1,3 @@
-_base_ = "./mask-rcnn_swin-s_fpn_3x_coco.py"
+_base_ = ["./mask-rcnn_swin-s_fpn_3x_coco.py", "../_base_/backbones/shuffle-s.py"]
 
-model = dict(
-    backbone=dict(
-        type="swin_mm.ShuffleTransformer",
-        norm_cfg=dict(type="SyncBN"),
-        init_cfg=dict(
-            checkpoint="https://drive.google.com/drive/folders/1GUBBQyDldY145vDiK-BHqivmpj3K6HK2"
-        ),
-    )
-)
+model = dict(backbone=_base_.pop("backbone"))

@@ -1,8 +1,3 @@
-_base_ = "./mask-rcnn_swin-t_fpn_3x_coco.py"
+_base_ = ["./mask-rcnn_swin-t_fpn_3x_coco.py", "../_base_/backbones/swin-s.py"]
 
-model = dict(
-    backbone=dict(
-        depths=[2, 2, 18, 2],
-        init_cfg=dict(checkpoint="hf://timm/swin_small_patch4_window7_224.ms_in1k"),
-    )
-)
+model = dict(backbone=_base_.pop("backbone"))

@@ -1,11 +1,3 @@
-_base_ = "./upernet_swin-s_160k_ade20k-512x512.py"
+_base_ = ["./upernet_swin-s_160k_ade20k-512x512.py", "../_base_/backbones/shuffle-s.py"]
 
-model = dict(
-    backbone=dict(
-        type="swin_mm.ShuffleTransformer",
-        norm_cfg=dict(type="SyncBN"),
-        init_cfg=dict(
-            checkpoint="https://drive.google.com/drive/folders/1GUBBQyDldY145vDiK-BHqivmpj3K6HK2"
-        ),
-    )
-)
+model = dict(backbone=_base_.pop("backbone"))

@@ -1,8 +1,3 @@
-_base_ = "./upernet_swin-t_160k_ade20k-512x512.py"
+_base_ = ["./upernet_swin-t_160k_ade20k-512x512.py", "../_base_/backbones/swin-s.py"]
 
-model = dict(
-    backbone=dict(
-        depths=[2, 2, 18, 2],
-        init_cfg=dict(checkpoint="hf://timm/swin_small_patch4_window7_224.ms_in1k"),
-    )
-)
+model = dict(backbone=_base_.pop("backbone"))

@@ -16,7 +16,7 @@ from swin_mm.ops import dispatch
 from swin_mm.ops.attention import Backend, window_attention
 from swin_mm.ops.dispatch import TOKEN_LANES, fuses
 from swin_mm.ops.norm import batch_norm
-from swin_mm.ops.tokens import kept_images
+from swin_mm.ops.tokens import drop_path_mask
 from swin_mm.ops.windows import Arrangement, Layout, bias_rows, window_layout
 
 
@@ -81,7 +81,7 @@ def channels_last(x: Tensor) -> Tensor:
 def normalise(norm: Any, x: Tensor, kernels: bool) -> Tensor:
     """LayerNorm or BatchNorm of a map, by our kernels if they are allowed and can."""
     if kernels and fuses(x, norm):
-        from swin_mm.ops import fused_norm  # loads numba
+        from swin_mm.ops.cpu import fused_norm  # loads numba
 
         return fused_norm.normalise(norm, x)
     if kernels and dispatch.triton_normalises(x, norm):
@@ -99,7 +99,7 @@ def add_branch(
     """`x + branch(source)`, dropping the branch for each image with probability `drop`."""
     if not drop:
         return x + branch(source)
-    kept = kept_images(x, drop)
+    kept = drop_path_mask(x, drop)
     if x.is_cpu and not torch.compiler.is_compiling():  # dropped images are not computed
         images = kept.nonzero()[:, 0]
         if len(images) == len(x):

@@ -17,11 +17,11 @@ from swin_mm.backbones.base import (
     normalise,
 )
 from swin_mm.errors import UserError
-from swin_mm.ops import matmul
 from swin_mm.ops.attention import Backend
 from swin_mm.ops.conv import accelerate
+from swin_mm.ops.cpu import matmul
+from swin_mm.ops.cpu.strided import halving_conv3x3
 from swin_mm.ops.dispatch import fuses
-from swin_mm.ops.strided import halving_conv3x3
 from swin_mm.ops.tokens import RELU6, by_position, in_strips, patches, project, project_after
 from swin_mm.registry import MODELS
 
@@ -123,7 +123,7 @@ class ShuffleBlock(nn.Module):
         first = self.norm1, attention.to_qkv, attention.proj
         last = self.norm3, mlp.fc1, mlp.fc2
         if attention.has_kernel and fuses(x, *first) and fuses(x, *last):
-            from swin_mm.ops import branches  # loads numba
+            from swin_mm.ops.cpu import branches  # loads numba
 
             bias, layout = attention.bias_and_layout(x)
             x = branches.add_attention(x, first, drop, bias, layout, attention.scale)
@@ -136,7 +136,7 @@ class ShuffleBlock(nn.Module):
         if self.local is None:
             return x
         if self.norm2 is not None and self.attn.has_kernel and fuses(x, self.norm2, self.local):
-            from swin_mm.ops import fused_norm
+            from swin_mm.ops.cpu import fused_norm
 
             return fused_norm.add_depthwise(x, self.norm2, self.local)
         source = x if self.norm2 is None else normalise(self.norm2, x, False)

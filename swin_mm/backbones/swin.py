@@ -18,9 +18,9 @@ from swin_mm.backbones.base import (
 )
 from swin_mm.errors import UserError
 from swin_mm.openmmlab.config import refuse_authors_names
-from swin_mm.ops import matmul
 from swin_mm.ops.attention import Backend
 from swin_mm.ops.conv import accelerate
+from swin_mm.ops.cpu import matmul
 from swin_mm.ops.dispatch import fuses
 from swin_mm.ops.tokens import GELU, by_position, in_strips, patches, project_after, project_normed
 from swin_mm.registry import MODELS
@@ -67,7 +67,7 @@ class PatchMerging(nn.Module):
     def forward(self, x: Tensor, kernels: bool) -> Tensor:
         x, norm = patches(x), self.norm
         if kernels and fuses(x, norm, self.reduction):
-            from swin_mm.ops import fused_norm  # loads numba
+            from swin_mm.ops.cpu import fused_norm  # loads numba
 
             weight, bias = by_position(norm.weight), by_position(norm.bias)
             reordered = SimpleNamespace(weight=weight, bias=bias, eps=norm.eps)
@@ -122,7 +122,7 @@ class SwinBlock(nn.Module):
         (expand,), reduce = self.ffn.layers
         first, second = (self.norm1, attention.qkv, attention.proj), (self.norm2, expand, reduce)
         if attention.has_kernel and fuses(x, *first) and fuses(x, *second):
-            from swin_mm.ops import branches  # loads numba
+            from swin_mm.ops.cpu import branches  # loads numba
 
             bias, layout = attention.bias_and_layout(x)
             x = branches.add_attention(x, first, drop, bias, layout, attention.scale)

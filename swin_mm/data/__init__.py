@@ -1,9 +1,9 @@
 """Images and datasets: one reader per format, one description, checks, mmengine datasets."""
 
 from swin_mm.data.checks import check_dataset, format_summary, inspect_dataset, summarise
-from swin_mm.data.description import IGNORE, Description, Instance, Sample
 from swin_mm.data.hold_out import SplitRecord
 from swin_mm.data.images import IMAGE_SUFFIXES, MAX_PIXELS, load_image
+from swin_mm.data.info import IGNORE, DatasetInfo, Instance, Sample
 from swin_mm.data.options import ReadOptions
 from swin_mm.data.reading import read_dataset
 from swin_mm.registry import DATASETS, TRANSFORMS
@@ -15,7 +15,7 @@ __all__ = [
     "IGNORE",
     "IMAGE_SUFFIXES",
     "MAX_PIXELS",
-    "Description",
+    "DatasetInfo",
     "Instance",
     "ReadOptions",
     "Sample",

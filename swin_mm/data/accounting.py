@@ -1,9 +1,9 @@
 """Whatever looks like an image or a label is used, or named with the reason why it is not."""
 
-from swin_mm.data.description import Description
 from swin_mm.data.folder import Folder, stem, words
+from swin_mm.data.formats.mask_folders import looks_like_labels
 from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES
-from swin_mm.data.mask_folders import looks_like_labels
+from swin_mm.data.info import DatasetInfo
 
 MAX_LOST = 0.1
 _LABEL_SUFFIXES = ".txt", ".json", ".geojson", ".xml", ".csv", ".npy", ".npz", ".mat", ".roi"
@@ -31,7 +31,7 @@ def _reason(folder: Folder, name: str) -> str | None:
     return "Labels in another form than the one read (see --format)"
 
 
-def excess_loss(folder: Folder, description: Description) -> str | None:
+def excess_loss(folder: Folder, description: DatasetInfo) -> str | None:
     """Why the data should not be used, if faults cost too many of its labelled images."""
     samples = (sample for own in description.splits.values() for sample in own)
     total = len(folder.lost) + sum(bool(s.instances or s.mask_path) for s in samples)

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from swin_mm.data.description import Description, Sample
 from swin_mm.data.folder import words
 from swin_mm.data.hold_out import source_name
+from swin_mm.data.info import DatasetInfo, Sample
 from swin_mm.data.reading import read_dataset
 from swin_mm.errors import UserError, some
 from swin_mm.files import file_digest
@@ -18,12 +18,12 @@ _TASK_NAMES = {"instance": "objects with masks", "box": "boxes", "semantic": "a 
 
 def inspect_dataset(
     root: str | os.PathLike[str], task: str | None = None, **options: Any
-) -> Description:
+) -> DatasetInfo:
     """Read and check a dataset. Where training could not start, `error` says why."""
     try:
         description = read_dataset(root, task, **options)
     except UserError as error:
-        return Description(Path(root), task=task, problems=[str(error)], error=str(error))
+        return DatasetInfo(Path(root), task=task, problems=[str(error)], error=str(error))
     counts = {split: description.counts(split) for split in description.splits}
     description.problems += _class_problems(description, counts) + _leaks(description)
     description.error = _obstacle(description, counts)
@@ -34,7 +34,7 @@ def inspect_dataset(
 
 def check_dataset(
     root: str | os.PathLike[str], task: str | None = None, **options: Any
-) -> Description:
+) -> DatasetInfo:
     """`inspect_dataset`, raising `UserError` where training could not start."""
     description = inspect_dataset(root, task, **options)
     if description.error:
@@ -42,7 +42,7 @@ def check_dataset(
     return description
 
 
-def summarise(description: Description) -> dict[str, Any]:
+def summarise(description: DatasetInfo) -> dict[str, Any]:
     """The plain data that `swin-mm check --json` prints."""
     return {
         "format": description.format,
@@ -53,7 +53,7 @@ def summarise(description: Description) -> dict[str, Any]:
     }
 
 
-def _contents(description: Description, split: str) -> dict[str, Any]:
+def _contents(description: DatasetInfo, split: str) -> dict[str, Any]:
     samples, counts = description.splits[split], description.counts(split)
     contents = {
         "images": len(samples),
@@ -65,7 +65,7 @@ def _contents(description: Description, split: str) -> dict[str, Any]:
     return contents | {"unlabelled": round(1 - sum(counts) / area, 4)}
 
 
-def format_summary(description: Description) -> str:
+def format_summary(description: DatasetInfo) -> str:
     """The text that `swin-mm check` prints."""
     lines = [str(description.root)]
     if description.format and description.task and description.splits:
@@ -97,14 +97,14 @@ def format_summary(description: Description) -> str:
     return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in x) for x in lines)
 
 
-def _sizes(description: Description) -> str:
+def _sizes(description: DatasetInfo) -> str:
     sizes = [(s.width, s.height) for samples in description.splits.values() for s in samples]
     sizes.sort(key=lambda size: (size[0] * size[1], size))
     low, middle, high = (f"{w}×{h}" for w, h in (sizes[0], sizes[len(sizes) // 2], sizes[-1]))
     return f"all {low}" if low == high else f"{low} to {high}, median {middle}"
 
 
-def _obstacle(description: Description, counts: dict[str, list[int]]) -> str | None:
+def _obstacle(description: DatasetInfo, counts: dict[str, list[int]]) -> str | None:
     if "train" not in counts:
         return (
             f"There is only a {' and a '.join(counts) or 'missing'} split, which can be scored but "
@@ -125,7 +125,7 @@ def _obstacle(description: Description, counts: dict[str, list[int]]) -> str | N
     return None
 
 
-def _class_problems(description: Description, counts: dict[str, list[int]]) -> list[str]:
+def _class_problems(description: DatasetInfo, counts: dict[str, list[int]]) -> list[str]:
     classes = description.classes
     used = [any(own[label] for own in counts.values()) for label in range(len(classes))]
     found = {"Classes with no example": [n for n, u in zip(classes, used, strict=True) if not u]}
@@ -138,7 +138,7 @@ def _class_problems(description: Description, counts: dict[str, list[int]]) -> l
     return [f"{kind} ({len(names):,}): {some(names)}" for kind, names in found.items() if names]
 
 
-def _leaks(description: Description) -> list[str]:
+def _leaks(description: DatasetInfo) -> list[str]:
     """Images that are scored and also trained on."""
     train = description.splits.get("train", [])
     by_fingerprint = defaultdict(list)

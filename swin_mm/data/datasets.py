@@ -9,9 +9,9 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 
 from swin_mm.data.class_names import clean_name
-from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Sample
 from swin_mm.data.hold_out import SplitRecord
 from swin_mm.data.images import load_image
+from swin_mm.data.info import EVERY_CLASS, IGNORE, DatasetInfo, Sample
 from swin_mm.data.reading import read_dataset
 from swin_mm.errors import UserError, some
 from swin_mm.log import warn
@@ -183,7 +183,7 @@ class LoadLabelMap:
 
 
 def match_classes(
-    description: Description, names: Sequence[str], test_mode: bool
+    description: DatasetInfo, names: Sequence[str], test_mode: bool
 ) -> dict[int, int]:
     """The model's label for each of the data's labels that it has."""
     model = {clean_name(name): label for label, name in enumerate(names)}
@@ -208,7 +208,7 @@ def match_classes(
     return labels
 
 
-def _match_positions(description: Description, positions: list[int], count: int) -> dict[int, int]:
+def _match_positions(description: DatasetInfo, positions: list[int], count: int) -> dict[int, int]:
     """Where the data names no class, value n is the model's class n."""
     for samples in description.splits.values():
         for sample in samples:
@@ -221,7 +221,7 @@ def _match_positions(description: Description, positions: list[int], count: int)
     return {label: position for label, position in enumerate(positions) if position < count}
 
 
-def samples_of(description: Description, split: str) -> list[Sample]:
+def samples_of(description: DatasetInfo, split: str) -> list[Sample]:
     if split == "all":
         return list({s.path: s for own in description.splits.values() for s in own}.values())
     if split not in description.splits:

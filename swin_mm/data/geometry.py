@@ -10,7 +10,7 @@ import numpy as np
 from hotcoco import mask as coco_mask
 from PIL import Image
 
-from swin_mm.data.images import MAX_PIXELS, turn
+from swin_mm.data.images import MAX_PIXELS, exif_transpose
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 Size = tuple[int, int]  # height, width
@@ -46,7 +46,7 @@ class Frame(NamedTuple):
     def mask(self, mask: Mask) -> Mask:
         if isinstance(mask, list):
             return [self.points(polygon) for polygon in mask]
-        return encode(resize(turn(decode(mask), self.orientation), self.target))
+        return encode(resize(exif_transpose(decode(mask), self.orientation), self.target))
 
 
 def resize(labels: np.ndarray, size: Size) -> np.ndarray:

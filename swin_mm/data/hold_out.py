@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from swin_mm.data.description import Sample
 from swin_mm.data.folder import stem
+from swin_mm.data.info import Sample
 from swin_mm.files import digest, file_digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 2000

@@ -152,7 +152,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
             yield image
 
 
-def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def exif_transpose(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Turn stored (H, W, ...) pixels upright, given their EXIF orientation."""
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
@@ -247,7 +247,7 @@ def _pixels(image: Image.Image) -> np.ndarray:
     else:
         mode = "RGBA" if image.has_transparency_data else "RGB"
         pixels = np.array(image if image.mode == mode else image.convert(mode))
-    return turn(pixels, orientation)
+    return exif_transpose(pixels, orientation)
 
 
 def _to_rgb(pixels: np.ndarray, name: str) -> np.ndarray:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from swin_mm.data.description import Description, Instance, Sample
 from swin_mm.data.folder import Folder
 from swin_mm.data.geometry import Box, Frame, Mask, Size, extent, mask_area
 from swin_mm.data.images import ImageInfo
+from swin_mm.data.info import DatasetInfo, Instance, Sample
 from swin_mm.errors import UserError, some
 
 MISSING = "Missing images, left out"
@@ -141,7 +141,7 @@ class Collector:
                 sample.instances.append(instance)
             self.splits[split].append(sample)
 
-    def describe(self, format: str, classes: list[str], class_ids: list[int]) -> Description:
+    def describe(self, format: str, classes: list[str], class_ids: list[int]) -> DatasetInfo:
         self._place_shapes()
         refuse_if_mostly_resized(self.folder, sum(map(len, self.splits.values())))
         if self.boxes and self.fractions == self.boxes:
@@ -152,7 +152,7 @@ class Collector:
                 f"Most boxes reach far outside their images, as in {places[0]}. Check the export: "
                 "COCO takes [left, top, width, height] in pixels; YOLO, the centre and size."
             )
-        return Description(self.folder.root, format, None, classes, class_ids, self.splits)
+        return DatasetInfo(self.folder.root, format, None, classes, class_ids, self.splits)
 
     def _clean(self, shape: Shape, frame: Frame, name: str) -> Instance | None:
         report, (height, width) = self.folder.report, frame.target

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from swin_mm.data.geometry import Size, resize
-from swin_mm.data.images import is_deep_colour, open_image, pending_orientation, turn
+from swin_mm.data.images import exif_transpose, is_deep_colour, open_image, pending_orientation
 from swin_mm.errors import UserError
 
 COLOUR = 1 << 24  # set in the code of a colour that is not a grey
@@ -51,7 +51,9 @@ class MaskCoding:
         if not self.labels.keys() >= set(found.tolist()):
             raise UserError(f"{path} has changed since the dataset was read. Start again.")
         labels = np.array([self.labels[code] for code in found.tolist()], np.uint8)
-        return resize(turn(labels[which].repeat(lengths).reshape(codes.shape), orientation), size)
+        return resize(
+            exif_transpose(labels[which].repeat(lengths).reshape(codes.shape), orientation), size
+        )
 
 
 def scan_mask(path: Path) -> MaskScan:
@@ -100,4 +102,4 @@ def _read(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | None
         codes, alpha = colour_codes(pixels), pixels[..., 3]
         if alpha.min() < 255:  # painted on a clear layer, perhaps in black
             codes = np.where(alpha > 0, codes, 0) if codes.any() else alpha
-    return turn(codes, orientation), palette
+    return exif_transpose(codes, orientation), palette

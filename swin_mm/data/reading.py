@@ -10,11 +10,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from swin_mm.data import coco, labelme, mask_folders, yolo
 from swin_mm.data.accounting import excess_loss, name_unused_files
-from swin_mm.data.description import EVERY_CLASS, IGNORE, Description, Instance, Sample
 from swin_mm.data.folder import OURS, Folder, stem, words
+from swin_mm.data.formats import coco, labelme, mask_folders, yolo
 from swin_mm.data.hold_out import Halves, SplitRecord, hold_out, hold_out_by_name
+from swin_mm.data.info import EVERY_CLASS, IGNORE, DatasetInfo, Instance, Sample
 from swin_mm.data.options import ReadOptions
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS
 from swin_mm.errors import UserError, some
@@ -31,7 +31,7 @@ _FIRST_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".
 class _Reading:
     """A folder with the splits that it names itself."""
 
-    description: Description
+    description: DatasetInfo
     options: ReadOptions
     excess_loss: str | None
 
@@ -62,7 +62,7 @@ def read_dataset(
     task: str | None = None,
     record: SplitRecord | None = None,
     **options: Any,
-) -> Description:
+) -> DatasetInfo:
     """Describe the dataset in a folder, for a model of the given task or as its labels allow.
 
     `options` are the fields of `ReadOptions`. The result is "box" where "instance" was asked of
@@ -111,7 +111,7 @@ def _reading(root: str | os.PathLike[str], task: str | None, options: dict[str, 
     return _cache[key]
 
 
-def _read(folder: Folder, prefer_masks: bool) -> Description:
+def _read(folder: Folder, prefer_masks: bool) -> DatasetInfo:
     readers = _readers(folder, prefer_masks)
     if wanted := folder.options.format:
         if wanted not in readers:
@@ -142,9 +142,9 @@ def _read(folder: Folder, prefer_masks: bool) -> Description:
     return description
 
 
-def _readers(folder: Folder, prefer_masks: bool) -> dict[str, Callable[[], Description]]:
+def _readers(folder: Folder, prefer_masks: bool) -> dict[str, Callable[[], DatasetInfo]]:
     """A reader for each format in the folder; for masks, only where they would be chosen."""
-    readers: dict[str, Callable[[], Description]] = {}
+    readers: dict[str, Callable[[], DatasetInfo]] = {}
     if folder.options.format in (None, "coco", "labelme"):
         coco_files, labelme_files = _json_files(folder)
         if coco_files:
@@ -200,7 +200,7 @@ def _nothing_found(folder: Folder) -> UserError:
     return UserError(" ".join([found, hint, *folder.problems]))
 
 
-def _for_task(read: Description, task: str | None, box_only: str | None) -> Description:
+def _for_task(read: DatasetInfo, task: str | None, box_only: str | None) -> DatasetInfo:
     """A view of what was read, which stays as it is for the next caller."""
     description = replace(read, problems=list(read.problems))
     if read.format == "masks":
@@ -245,7 +245,7 @@ def _for_task(read: Description, task: str | None, box_only: str | None) -> Desc
     return description
 
 
-def _add_background(description: Description) -> None:
+def _add_background(description: DatasetInfo) -> None:
     """Give a class to the pixels outside every object."""
     if "background" not in description.classes:
         ids = description.class_ids
@@ -259,7 +259,7 @@ def _add_background(description: Description) -> None:
         raise UserError(f"Semantic segmentation takes at most {IGNORE} classes. Merge some.")
 
 
-def _edit(description: Description, change: Callable[[Instance], Instance]) -> None:
+def _edit(description: DatasetInfo, change: Callable[[Instance], Instance]) -> None:
     def edited(sample: Sample) -> Sample:
         return replace(sample, instances=list(map(change, sample.instances)))
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from swin_mm.registry import MODELS
 
-MODELS.declare("swin_mm.inference.scoring", "OnnxModel")
+MODELS.declare("swin_mm.inference.onnx.file", "OnnxModel")
 
 _HOMES = {
     "Predictor": "predictor",
     "predict": "outputs",
-    "export": "exporting",
+    "export": "onnx.exporting",
     "Instances": "results",
     "LabelMap": "results",
     "Masks": "results",

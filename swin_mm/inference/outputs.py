@@ -25,7 +25,7 @@ def predict(
     out: str | Path,
     *,
     model: ModelName | None = None,
-    tile: int | None = None,
+    tile: int | str | None = None,
     device: str | None = None,
     amp: bool = False,
     min_score: float = MIN_SCORE,

@@ -12,21 +12,22 @@ import numpy as np
 from swin_mm.data import load_image
 from swin_mm.errors import UserError
 from swin_mm.files import digest, file_digest
-from swin_mm.inference import tiling
 from swin_mm.inference.inputs import Source, as_iterable, find_files, is_many, nothing_in
 from swin_mm.inference.loading import ModelName, resolve
-from swin_mm.inference.merging import detect_in_tiles
-from swin_mm.inference.networks import load_network
-from swin_mm.inference.preprocessing import Prepared, Preprocessing
+from swin_mm.inference.network import Network
+from swin_mm.inference.onnx.file import OnnxModel, is_onnx
+from swin_mm.inference.preprocessing import Pipeline, Prepared, use_tile
 from swin_mm.inference.results import Instances, LabelMap, Masks, Result
-from swin_mm.openmmlab.config import task_of
-from swin_mm.ops.host import release_spare_memory
+from swin_mm.models.building import build_model
+from swin_mm.models.devices import amp_dtype, autocast, choose_device
+from swin_mm.ops.conv import transpose_weights
+from swin_mm.ops.cpu.host import release_spare_memory
 
 
 class _Decoded(NamedTuple):
     path: Path | None
     image: np.ndarray
-    prepared: Prepared | None  # tiles are prepared one at a time
+    prepared: Prepared
 
 
 class Predictor:
@@ -42,15 +43,12 @@ class Predictor:
         checkpoint: str | Path,
         model: ModelName | None = None,
         *,
-        tile: int | None = None,
+        tile: int | str | None = None,
         device: str | None = None,
         amp: bool = False,
     ) -> None:
-        if tile is not None and not (isinstance(tile, int) and tile >= tiling.MIN_TILE):
-            raise UserError(f"--tile is a side in pixels, {tiling.MIN_TILE} or more, not {tile}.")
-        self.tile = tile
         self.config, contents = resolve(checkpoint, model, to_predict=True)
-        self.task = task_of(self.config)
+        use_tile(self.config, tile)
         meta = contents["meta"]["dataset_meta"]
         self.classes: tuple[str, ...] = tuple(meta["classes"])
         self.class_ids: tuple[int, ...] = tuple(meta["class_ids"])
@@ -58,8 +56,19 @@ class Predictor:
             meta.get("palette") if isinstance(meta.get("palette"), list | tuple) else None
         )
         self.identity = _identity(checkpoint, contents)
-        self.preprocessing = Preprocessing(self.config)
-        self.network = load_network(self.config, contents, self.preprocessing, device, amp)
+        self.pipeline, place = Pipeline(self.config), choose_device("cpu")
+        if is_onnx(checkpoint):
+            if amp:
+                raise UserError(
+                    "An ONNX file runs in float32. Leave out --amp, or use its checkpoint."
+                )
+            module: Any = OnnxModel(checkpoint, device)
+        else:
+            module = build_model(self.config, contents).to(place := choose_device(device))
+            transpose_weights(module)
+        self.network = Network(self.config, module, place)
+        self.task, self.tile = self.network.family.task, self.network.tile
+        self._amp_dtype = amp_dtype(place) if amp else None
 
     def __call__(self, inputs: Source | Iterable[Source]) -> Any:
         """The result for one image, or a list of results for a folder, a glob or a list."""
@@ -112,35 +121,19 @@ class Predictor:
 
     def _decode(self, source: Source, path: Path | None) -> _Decoded:
         image = load_image(source)
-        return _Decoded(path, image, None if self.tile else self.preprocessing.prepare(image))
+        return _Decoded(path, image, self.pipeline(image))
 
     def _predict(self, decoded: _Decoded) -> Result:
         path, image, prepared = decoded
-        common: dict[str, Any] = {"path": path, "image": image, "palette": self.palette}
-        common |= {"classes": self.classes, "class_ids": self.class_ids}
-        if self.task == "semantic":
-            if prepared is None:
-                assert self.tile
-                labels = tiling.label_in_tiles(self._on_tile(self.network.logits), image, self.tile)
-            else:
-                labels = self.network.label(prepared)
-            return LabelMap(labels=labels, **common)
-        if prepared is None:
-            assert self.tile
-            found = detect_in_tiles(
-                self._on_tile(self.network.detect), image, self.tile, self.network.nms_iou
-            )
-        else:
-            found = self.network.detect(prepared)
-        masks = (
-            None if found.crops is None else Masks(found.crops, (image.shape[0], image.shape[1]))
-        )
-        return Instances(
-            boxes=found.boxes, scores=found.scores, labels=found.labels, masks=masks, **common
-        )
-
-    def _on_tile(self, run: Callable[[Prepared], Any]) -> Callable[[np.ndarray], Any]:
-        return lambda pixels: run(self.preprocessing.prepare(pixels, native=True))
+        common: dict[str, Any] = dict(image=image, path=path, palette=self.palette)
+        common |= dict(classes=self.classes, class_ids=self.class_ids)
+        with autocast(self.network.device, self._amp_dtype):
+            found = self.network(prepared)
+        if isinstance(found, np.ndarray):
+            return LabelMap(labels=found, **common)
+        boxes, scores, labels, crops = found
+        masks = None if crops is None else Masks(crops, image.shape[:2])
+        return Instances(boxes=boxes, scores=scores, labels=labels, masks=masks, **common)
 
 
 def _identity(source: str | Path, contents: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """A config's test pipeline and data preprocessor, applied to an image that is already in memory."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from mmengine.config import Config
 from mmengine.registry import TRANSFORMS, DefaultScope
 from torch import Tensor
 
+from swin_mm.config_parts import datasets_in, scored_dataset, type_name
 from swin_mm.errors import UserError
-from swin_mm.openmmlab.config import task_of
-
-Size = tuple[int, int]  # height, width
+from swin_mm.inference.tiling.grid import MIN_TILE
+from swin_mm.models import family_of
+from swin_mm.ops.precision import constant
 
 _LOADERS = ("LoadImage", "LoadImageFromFile", "LoadImageFromNDArray")
 _LEAVE_THE_IMAGE = ("LoadAnnotations", "LoadLabelMap", "PackDetInputs", "PackSegInputs")
@@ -24,34 +26,34 @@ _PREPROCESSORS = ("DetDataPreprocessor", "SegDataPreProcessor", "ImgDataPreproce
 class Prepared(NamedTuple):
     """An image as the test pipeline leaves it."""
 
-    pixels: Tensor  # (3, h, w), BGR
-    scale: tuple[float, float]  # x, y: how much the original was enlarged
-    shape: Size  # of the original
+    pixels: Any  # (h, w, 3) BGR: an array, or `Converted`
+    meta: Mapping[str, Any]  # OpenMMLab's keys: `ori_shape`, perhaps `scale_factor` and others
 
 
-def scope_of(config: Config) -> str:
-    """The library whose registries the config's bare type names belong to."""
-    return config.get("default_scope") or ("mmseg" if task_of(config) == "semantic" else "mmdet")
+class Converted:
+    """An RGB image whose parts become BGR as they are sliced, so that no whole copy is made."""
+
+    def __init__(self, image: np.ndarray) -> None:
+        self.image, self.shape = image, image.shape
+
+    def __getitem__(self, part: Any) -> np.ndarray:
+        return cv2.cvtColor(self.image[part], cv2.COLOR_RGB2BGR)
 
 
-def scored_dataset(config: Config) -> Mapping[str, Any]:
-    """The config of the dataset that `test` would score, inside any wrappers."""
-    dataset = (config.get("test_dataloader") or config.get("val_dataloader") or {}).get(
-        "dataset", {}
-    )
-    while inner := dataset.get("dataset") or dataset.get("datasets"):
-        dataset = inner if isinstance(inner, Mapping) else inner[0]
-    return dataset
-
-
-def type_name(part: Mapping[str, Any]) -> str:
-    """A config part's class name, without its scope."""
-    kind = part.get("type", "")
-    return getattr(kind, "__name__", kind).rpartition(".")[2]
+def use_tile(config: Config, tile: int | str | None) -> None:
+    """Follow `--tile`: a side, at the images' own resolution; "off"; or None for the config's."""
+    if tile is None:
+        return
+    if tile != "off" and not (type(tile) is int and tile >= MIN_TILE):
+        raise UserError(f"--tile is a side in pixels, {MIN_TILE} or more, or off, not {tile}.")
+    config.tile = None if tile == "off" else tile
+    pipelines = [each.get("pipeline") for each in datasets_in(config.get("test_dataloader"))]
+    for steps in filter(None, [*pipelines, _pipeline(config)] if config.tile else ()):
+        steps[:] = (step for step in steps if not re.search("Resize|Pad", type_name(step)))
 
 
 def only_resizes(config: Config) -> bool:
-    """Whether `Preprocessing` gets by without building anything that the config names."""
+    """Whether `Pipeline` gets by without building anything that the config names."""
     return all(
         type_name(step) in ("Resize", *_LOADERS, *_LEAVE_THE_IMAGE) for step in _pipeline(config)
     )
@@ -61,8 +63,8 @@ def _pipeline(config: Config) -> list[Mapping[str, Any]]:
     return scored_dataset(config).get("pipeline") or config.get("test_pipeline") or []
 
 
-class Preprocessing:
-    """Resizing, normalisation and padding as in `test`. The usual steps need no mmdet or mmseg."""
+class Pipeline:
+    """The test pipeline, for an image in memory. The usual steps need no mmdet or mmseg."""
 
     def __init__(self, config: Config) -> None:
         if not (pipeline := _pipeline(config)):
@@ -75,9 +77,25 @@ class Preprocessing:
             )
         self.as_float = loader.get("to_float32", False)
         self.steps = [dict(step) for step in rest if type_name(step) not in _LEAVE_THE_IMAGE]
-        self._transforms = [_build(step, scope_of(config)) for step in self.steps]
+        scope = config.get("default_scope") or family_of(config).scope
+        self._transforms = [_build(step, scope) for step in self.steps]
 
-        settings = config.model.get("data_preprocessor") or {"type": "ImgDataPreprocessor"}
+    def __call__(self, image: np.ndarray) -> Prepared:
+        sample: dict[str, Any] = dict.fromkeys(("img_shape", "ori_shape"), image.shape[:2])
+        if not (self.steps or self.as_float):
+            return Prepared(Converted(image), sample)
+        pixels = Converted(image)[:]
+        sample["img"] = pixels.astype(np.float32) if self.as_float else pixels
+        for transform in self._transforms:
+            sample = transform(sample)
+        return Prepared(sample.pop("img"), sample)
+
+
+class Normaliser:
+    """What the model's data preprocessor does to one image."""
+
+    def __init__(self, model: Mapping[str, Any]) -> None:
+        settings = model.get("data_preprocessor") or {"type": "ImgDataPreprocessor"}
         if type_name(settings) not in _PREPROCESSORS:
             raise UserError(
                 f"Prediction knows {', '.join(_PREPROCESSORS)}, but not {type_name(settings)}. "
@@ -91,38 +109,25 @@ class Preprocessing:
         self.min_size = list(padding.get("size") or (0, 0))
         self.pad_value = settings.get("pad_value", settings.get("pad_val", 0))
 
-    def prepare(self, image: np.ndarray, *, native: bool = False) -> Prepared:
-        """Run the pipeline on an RGB image. `native` leaves out the steps that resize or pad."""
-        shape = image.shape[0], image.shape[1]
-        pixels = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
-        pixels = pixels.astype(np.float32) if self.as_float else pixels
-        sample: dict[str, Any] = {"img": pixels, "img_shape": shape, "ori_shape": shape}
-        for step, transform in zip(self.steps, self._transforms, strict=True):
-            if native and ("Resize" in type_name(step) or "Pad" in type_name(step)):
-                continue
-            sample = transform(sample)
-        tensor = torch.from_numpy(sample["img"]).permute(2, 0, 1)
-        return Prepared(tensor, sample.get("scale_factor", (1.0, 1.0)), shape)
-
-    def normalise(self, pixels: Tensor) -> Tensor:
-        """(3, h, w) BGR pixels -> the (1, 3, H, W) padded input of the network."""
+    def __call__(self, image: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
+        """(h, w, 3) BGR pixels -> the (1, 3, H, W) padded input of the network."""
+        pixels = torch.from_numpy(image).permute(2, 0, 1).to(device, non_blocking=True)
         _, height, width = pixels.shape
         size = [
             max(side + -side % self.divisor, least)
             for side, least in zip((height, width), self.min_size, strict=True)
         ]
         out = pixels.new_full((1, 3, *size), self.pad_value, dtype=torch.float32)
-        image = out[0, :, :height, :width]
+        inside = out[0, :, :height, :width]
         for channel in range(3):
-            image[channel] = pixels[2 - channel if self.rgb else channel]
-        mean, std = (out.new_tensor(part)[:, None, None] for part in (self.mean, self.std))
-        image.sub_(mean).div_(std)
+            inside[channel] = pixels[2 - channel if self.rgb else channel]
+        mean, std = (constant(part, out)[:, None, None] for part in (self.mean, self.std))
+        inside.sub_(mean).div_(std)
         return out
 
     def describe(self) -> dict[str, Any]:
-        """Everything that another program needs in order to prepare an image."""
+        """The settings, for another program."""
         return {
-            "steps": self.steps,
             "channels": "RGB" if self.rgb else "BGR",
             "mean": self.mean,
             "std": self.std,

@@ -1,30 +1,20 @@
 """What a prediction returns: objects that can draw and save themselves."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 from PIL import Image
 
 from swin_mm.data.images import save_signed
 from swin_mm.errors import UserError
+from swin_mm.models.detector import LazyCrop
 from swin_mm.ops.masks import MaskCrop, encode_mask
 from swin_mm.visuals.overlay import Palette, draw_instances, draw_label_map
 
 MIN_SCORE = 0.3  # of the instances that a picture shows
-
-LazyCrop = Callable[[], MaskCrop]
-
-
-class Detections(NamedTuple):
-    """What a detector found, before it is given an image and class names."""
-
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
-    crops: list[LazyCrop] | None
 
 
 @dataclass(frozen=True, eq=False)

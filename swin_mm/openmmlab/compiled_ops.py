@@ -39,15 +39,15 @@ def _vision_ops() -> Any:
     return torch.ops.torchvision
 
 
-def widened(value: Any) -> Any:
+def upcast(value: Any) -> Any:
     """A half-precision tensor as float32; anything else as it is."""
     from swin_mm.ops import precision  # loads torch
 
-    return precision.widened(value) if hasattr(value, "is_floating_point") else value
+    return precision.upcast(value) if hasattr(value, "is_floating_point") else value
 
 
 def nms(boxes: Tensor, scores: Tensor, *, iou_threshold: float, offset: int) -> Tensor:
-    boxes = widened(boxes)
+    boxes = upcast(boxes)
     if offset:  # a side measures x2 - x1 + offset
         boxes = boxes + boxes.new_tensor([0, 0, offset, offset])
     return _vision_ops().nms(boxes, scores.to(boxes.dtype), iou_threshold)
@@ -58,7 +58,7 @@ def roi_align_forward(
 ) -> None:
     if options["pool_mode"] != _AVERAGE:
         _refuse("roi_align with pool_mode='max'")
-    features = widened(features)
+    features = upcast(features)
     pooled = _vision_ops().roi_align(
         features,
         rois.to(features.dtype),
@@ -71,7 +71,7 @@ def roi_align_forward(
 
 
 def roi_align_backward(grad_output: Tensor, rois: Tensor, *buffers: Tensor, **options: Any) -> None:
-    grad_output, grad_input = widened(grad_output), buffers[-1]
+    grad_output, grad_input = upcast(grad_output), buffers[-1]
     gradient = _vision_ops()._roi_align_backward(
         grad_output,
         rois.to(grad_output.dtype),

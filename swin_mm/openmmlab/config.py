@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from mmengine.config import Config
 
 from swin_mm import catalog
 from swin_mm.errors import UserError
 
-Task = Literal["instance", "box", "semantic"]
 _AUTHORS_NAMES = {
     "embed_dim": "embed_dims",
     "in_chans": "in_channels",
@@ -38,16 +37,6 @@ def load_config(model: str | Path | Config, options: Mapping[str, Any] | None = 
     if str(backbone.get("type")).endswith(("SwinTransformer", "ShuffleTransformer")):
         refuse_authors_names(backbone)
     return config
-
-
-def task_of(config: Mapping[str, Any] | Config) -> Task:
-    """What a config's model predicts: masks of instances, boxes only, or a label map."""
-    model = config.get("model")
-    if not model:
-        raise UserError("the config has no `model`; give a model's name or its whole config")
-    if model.get("decode_head"):
-        return "semantic"
-    return "instance" if (model.get("roi_head") or {}).get("mask_head") else "box"
 
 
 def refuse_authors_names(backbone: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import wrapt
 
-from swin_mm.openmmlab.compiled_ops import widened
+from swin_mm.openmmlab.compiled_ops import upcast
 
 _OPENCV_CHANNELS = 128
 
@@ -31,7 +31,7 @@ def _pool_in_float32(module: ModuleType) -> None:
     def forward(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
         features = args[0] if args else kwargs.pop("feats")
         # Contiguous, too: our backbones give channels-last maps, and a real mmcv may be at work.
-        pooled = stock([widened(level).contiguous() for level in features], *args[1:], **kwargs)
+        pooled = stock([upcast(level).contiguous() for level in features], *args[1:], **kwargs)
         return pooled.to(features[0].dtype)
 
 
@@ -50,4 +50,4 @@ def _warp_many_masks(module: ModuleType) -> None:
 
 
 def _in_float32(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
-    return stock(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+    return stock(*map(upcast, args), **{key: upcast(value) for key, value in kwargs.items()})

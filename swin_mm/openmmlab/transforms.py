@@ -26,10 +26,12 @@ def _keep_a_pixel(module: ModuleType) -> None:
 def _flip_a_single_pixel(module: ModuleType) -> None:
     """A side of one pixel counts as contiguous once flipped, and torch refuses its stride."""
 
-    @wrapt.patch_function_wrapper(module, "imflip")
     def imflip(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:
         flipped = stock(*args, **kwargs)
         return flipped.copy() if 1 in flipped.shape[:2] else flipped
+
+    if hasattr(module, "imflip"):
+        wrapt.wrap_function_wrapper(module, "imflip", imflip)
 
 
 def _with_stock_loaders(stock: Callable, _: Any, args: tuple, kwargs: dict) -> Any:

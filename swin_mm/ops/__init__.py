@@ -1,1 +1,1 @@
-"""Operators in plain torch, numba and Triton. Nothing here imports OpenMMLab."""
+"""Operators in plain torch: the reference for the kernels in `cpu` and `triton`."""

@@ -43,7 +43,7 @@ def survivors(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int) -
         from swin_mm.ops.triton import nms
 
         return order[nms.first_survivors(boxes.detach()[order], float(iou_threshold), most)]
-    from swin_mm.ops.nms_kernel import first_survivors  # loads numba
+    from swin_mm.ops.cpu.nms_kernel import first_survivors  # loads numba
 
     return order[first_survivors(boxes.detach()[order].numpy(), float(iou_threshold), most)]
 

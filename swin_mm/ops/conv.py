@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swin_mm.ops import dispatch
-from swin_mm.ops.matmul import linear, transposed
+from swin_mm.ops.cpu.matmul import linear, transposed
 from swin_mm.ops.norm import batch_norm
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -21,7 +21,7 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = 
     fits = dispatch.plain_cpu(x) and x.dim() == 4 and weight.shape[1:] == (x.shape[1], 3, 3)
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
     if fits and weight.dtype == x.dtype and (side := dispatch.winograd_tile(x, len(weight))):
-        from swin_mm.ops import winograd  # loads numba
+        from swin_mm.ops.cpu import winograd  # loads numba
 
         return winograd.convolve(x, weight, bias, side, relu)
     # Where Winograd could have run, the map is too small to repay it, and so are its patches.
@@ -125,7 +125,7 @@ class FusedBlock(nn.Module):
         layer = self.norm
         in_place = not torch.is_grad_enabled() and (self._frozen or type(layer) is nn.GroupNorm)
         if (in_place or isinstance(layer, BatchNorm)) and x.dim() == 4 and dispatch.fuses(x, layer):
-            from swin_mm.ops import fused_norm  # loads numba
+            from swin_mm.ops.cpu import fused_norm  # loads numba
 
             normalise = fused_norm.normalise_in_place if in_place else fused_norm.normalise
             x = normalise(layer, x.permute(0, 2, 3, 1), self._has_relu).permute(0, 3, 1, 2)

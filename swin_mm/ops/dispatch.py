@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from swin_mm.log import warn
-from swin_mm.ops.host import shares_threads
+from swin_mm.ops.cpu.host import shares_threads
 from swin_mm.ops.precision import compute_dtype
 
 LANES = 64  # channels that the CPU kernels handle at a time: eight AVX2 registers
@@ -22,7 +22,6 @@ TRITON_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 _STRIP = 1 << 20  # elements of a strip's widest tensor: it stays in a CPU's last-level cache
 _OWN_ROWS = 512  # with fewer, a thread spends its time on reading all of the weights
-_SPARSE_ROWS = 384  # for each thread
 _TRANSFORM_COST = 40  # of moving one value into or out of Winograd's domain, in multiply-adds
 _WEIGHT_COST = 50  # of transforming and streaming the weights, in tiles
 _BAND_COST = 40  # of one value of a banded product, in multiply-adds
@@ -206,18 +205,6 @@ def strip_rows(like: Tensor, width: int) -> int | None:
 def strip_tiles(x: Tensor, side: int) -> int:
     """Winograd tiles at a time. Fewer starve the matmuls, above all ours; more leave the cache."""
     return 40_000 // (side + 2) ** 2 if own_matmul(x) else 320
-
-
-def seeks_zeros(rows: int, channels: int) -> bool:
-    """Whether an MLP with ReLU is large enough for skipping zeros to repay transposing a weight."""
-    large = channels >= 96 and rows >= _SPARSE_ROWS * torch.get_num_threads()
-    return large and torch.backends.cpu.get_cpu_capability() == "AVX2"
-
-
-def skips_zeros(x: Tensor) -> bool:
-    """Whether a sample of a matrix's rows has enough zeros for the sparse product to win."""
-    sample = x.numpy()[:: len(x) // 16 | 1]
-    return bool((sample != 0).mean() < 0.7)
 
 
 def strip_threads(rows: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import ceil, floor, prod
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from pycocotools import mask as coco_mask
@@ -93,6 +94,12 @@ def _paste_everywhere(
         for out, rows, columns in zip(*parts, strict=True):
             out.copy_(_cut(rows @ columns, threshold))
     return masks
+
+
+def crop_of(mask: np.ndarray) -> MaskCrop:
+    """The part of a whole (H, W) boolean mask that holds all of its pixels."""
+    left, top, width, height = cv2.boundingRect(np.ascontiguousarray(mask).view(np.uint8))
+    return MaskCrop(left, top, mask[top : top + height, left : left + width].copy())
 
 
 def encode_mask(crop: MaskCrop, size: Sequence[int]) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from swin_mm.ops import dispatch
 from swin_mm.ops.conv import pointwise_conv
-from swin_mm.ops.precision import widened
+from swin_mm.ops.precision import upcast
 
 
-def kept_images(x: Tensor, drop: float) -> Tensor:
+def drop_path_mask(x: Tensor, drop: float) -> Tensor:
     """Stochastic depth: 0 for an image that skips a branch, else 1. It draws as mmdet does."""
     if not drop:
         return torch.ones(len(x), device=x.device)
@@ -71,7 +71,7 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tenso
 
 
 def _layer_norm_backward(grad: Tensor, *inputs: Tensor, eps: float) -> tuple[Tensor, ...]:
-    leaves = [widened(tensor).detach().requires_grad_() for tensor in inputs]
+    leaves = [upcast(tensor).detach().requires_grad_() for tensor in inputs]
     with torch.enable_grad():
         out = _layer_norm(*leaves, eps=eps)
     return out, *torch.autograd.grad(out, leaves, grad)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from swin_mm.data import Description, Sample
+from swin_mm.data import DatasetInfo, Sample
 from swin_mm.data.images import refuse_unsigned, save_signed
 from swin_mm.errors import UserError
 from swin_mm.visuals.overlay import MIN_SIDE, draw_instances, draw_label_map, font_of
@@ -18,7 +18,7 @@ ROWS = {"train": 2, "val": 1, "test": 1}
 _GAP, _CAPTION = 12, 22
 
 
-def save_sheet(description: Description, out_dir: str | os.PathLike[str]) -> Path:
+def save_sheet(description: DatasetInfo, out_dir: str | os.PathLike[str]) -> Path:
     """Write `samples.png` in `out_dir`, and return its path."""
     out = Path(out_dir).expanduser()
     refuse_unsigned(out / "samples.png", "--out")
@@ -54,7 +54,7 @@ def choose_samples(samples: list[Sample], count: int) -> list[Sample]:
     return [samples[i] for i in sorted(list(chosen | dict.fromkeys(spread))[:count])]
 
 
-def _tile(description: Description, sample: Sample, split: str) -> Image.Image:
+def _tile(description: DatasetInfo, sample: Sample, split: str) -> Image.Image:
     small = Thumbnail(sample.path)
     classes, palette = description.classes, description.palette
     if description.task == "semantic":

@@ -16,7 +16,7 @@ def resize_bias_table(table: Tensor, side: int) -> Tensor:
 
 
 def adapt_stem(weight: Tensor, channels: int) -> Tensor:
-    """Deal the filters out over `channels` inputs in turn. A grey image keeps its response."""
+    """Repeat the filters over `channels` inputs in turn. A grey image keeps its response."""
     turns = torch.arange(max(channels, weight.shape[1]))
     shares = torch.zeros(channels, weight.shape[1], device=weight.device)
     shares[turns % channels, turns % weight.shape[1]] = 1

@@ -13,6 +13,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from swin_mm.errors import UserError, require_access
+from swin_mm.files import atomic_write
 from swin_mm.weights.unpickle import file_kind
 
 TIMEOUT = 30  # seconds of silence from the server
@@ -91,33 +92,24 @@ def _from_url(url: str) -> Path:
 
 def _download(url: str, target: Path) -> None:
     """Name `target` only once it is whole. torch.hub would keep a file that is cut short."""
-    partial, digest = Path(f"{target}.partial"), hashlib.sha256()
-    try:
-        request = Request(url, headers={"User-Agent": "swin_mm"})
-        with urlopen(request, timeout=TIMEOUT) as response, partial.open("wb") as file:
-            size = response.length
-            with tqdm(desc=target.name[:40], total=size, unit="B", unit_scale=True) as bar:
-                while chunk := response.read(1 << 20):
-                    file.write(chunk)
-                    digest.update(chunk)
-                    bar.update(len(chunk))
-            if size is not None and file.tell() != size:
-                raise ValueError(f"the connection closed after {file.tell():,} of {size:,} bytes")
-            file.flush()
-            os.fsync(file.fileno())
-        if file_kind(partial) is None:
+    request, digest = Request(url, headers={"User-Agent": "swin_mm"}), hashlib.sha256()
+    with urlopen(request, timeout=TIMEOUT) as response, atomic_write(target, sync=True) as file:
+        size = response.length
+        with tqdm(desc=target.name[:40], total=size, unit="B", unit_scale=True) as bar:
+            while chunk := response.read(1 << 20):
+                file.write(chunk)
+                digest.update(chunk)
+                bar.update(len(chunk))
+        file.flush()
+        if size is not None and file.tell() != size:
+            raise ValueError(f"the connection closed after {file.tell():,} of {size:,} bytes")
+        if file_kind(Path(file.name)) is None:
             raise ValueError(
                 "the server sent something other than a checkpoint, perhaps a web page"
             )
-        if (checksum := _CHECKSUM.search(target.name)) and not digest.hexdigest().startswith(
-            checksum[1]
-        ):
-            raise ValueError(
-                f"its checksum starts {digest.hexdigest()[:8]}, and its name says {checksum[1]}"
-            )
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        found, checksum = digest.hexdigest(), _CHECKSUM.search(target.name)
+        if checksum and not found.startswith(checksum[1]):
+            raise ValueError(f"its checksum starts {found[:8]}, and its name says {checksum[1]}")
 
 
 def _from_hub(address: str) -> Path:

@@ -11,6 +11,7 @@ from torch import nn
 
 from swin_mm.errors import UserError, some
 from swin_mm.log import log
+from swin_mm.registry import families
 from swin_mm.weights.adapt import adapt_stem, resize_bias_table
 from swin_mm.weights.checkpoint import Source, dataset_meta, name_of, read_checkpoint
 from swin_mm.weights.layouts import LayoutError, Weights, convert, find_backbones, is_head
@@ -19,15 +20,6 @@ from swin_mm.weights.layouts import LayoutError, Weights, convert, find_backbone
 _DERIVED = (".relative_position_index", ".attn_mask")
 _STEMS = ("patch_embed.projection.weight", "to_token.conv1.0.weight")
 _OUTPUT_NORM = re.compile(r"norm\d\.")
-# Layers with one output per class, and the attribute by which their head says that it shares one
-# among all classes.
-_CLASS_LAYERS = {
-    "fc_reg": "reg_class_agnostic",
-    "conv_logits": "class_agnostic",
-    **dict.fromkeys(
-        ("fc_cls", "conv_seg", "conv_cls", "retina_cls", "atss_cls", "gfl_cls", "cls_embed"), ""
-    ),
-}
 
 
 def is_backbone_only(checkpoint: Mapping[str, Any]) -> bool:
@@ -186,12 +178,11 @@ class _Plan:
 
     def _renew_class_layers(self, module: nn.Module, renamed: bool) -> None:
         layers, resized = set(), False
+        known = {name: one for kind in families() for name, one in kind.class_layers.items()}
         for key in self.wanted.keys() & self.given.keys():
             layer = key.rpartition(".")[0]
             head, _, name = layer.rpartition(".")
-            if name in _CLASS_LAYERS and not getattr(
-                module.get_submodule(head), _CLASS_LAYERS[name], False
-            ):
+            if name in known and not getattr(module.get_submodule(head), known[name].unless, False):
                 layers.add(layer)
                 resized |= self.wanted[key].shape[:1] != self.given[key].shape[:1]
         if layers and (resized or renamed):

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from swin_mm.config_parts import datasets_in, each
 from swin_mm.errors import UserError
 from swin_mm.weights.checkpoint import name_of, stamp_of
 
@@ -108,6 +109,8 @@ def _vet(stored: dict[str, Any]) -> dict[str, Any]:
     for key in ("test_pipeline", "tta_pipeline"):
         if stored.get(key):
             config[key] = vetter.part(stored[key], key, ("TRANSFORMS",))
+    if type(stored.get("tile")) is int:
+        config["tile"] = stored["tile"]
     if stored.get("runner_type") == "swin_mm.Runner":
         config["runner_type"] = "swin_mm.Runner"
     if re.fullmatch(r"[\w/]+", str(stored.get("best_metric") or "")):
@@ -124,15 +127,13 @@ class _Vetter:
 
     def evaluation(self, stored: dict[str, Any], split: str) -> dict[str, Any]:
         loader = stored[f"{split}_dataloader"]
-        dataset = loader["dataset"]
-        while "dataset" in dataset:  # RepeatDataset and the like
-            dataset = dataset["dataset"]
+        dataset, *others = datasets_in(loader)
         pipeline = self.part(dataset.get("pipeline", []), "pipeline", ("TRANSFORMS",))
         numbers = ("batch_size", "num_workers", "persistent_workers")
         vetted = {key: loader[key] for key in numbers if isinstance(loader.get(key), int)}
         vetted["sampler"] = {"type": "DefaultSampler", "shuffle": False}
         sections = {f"{split}_dataloader": vetted, f"{split}_cfg": {"type": f"{split.title()}Loop"}}
-        if not _DATASETS.fullmatch(dataset["type"]):
+        if others or not _DATASETS.fullmatch(dataset["type"]):
             vetted["dataset"] = {"type": _BARE_DATASETS[self.scope], "pipeline": pipeline}
             return sections
         rest = {key: value for key, value in dataset.items() if key != "pipeline"}
@@ -140,8 +141,7 @@ class _Vetter:
             rest["metainfo"] = {k: v for k, v in rest["metainfo"].items() if not isinstance(v, str)}
         vetted["dataset"] = self.part(rest, "dataset", ("DATASETS",)) | {"pipeline": pipeline}
         evaluator = stored.get(f"{split}_evaluator") or {}
-        metrics = evaluator if isinstance(evaluator, list | tuple) else [evaluator]
-        if all(_METRICS.fullmatch(metric.get("type", "")) for metric in metrics):
+        if evaluator and all(_METRICS.fullmatch(one.get("type", "")) for one in each(evaluator)):
             sections[f"{split}_evaluator"] = self.part(evaluator, "evaluator", ("METRICS",))
         return sections
 

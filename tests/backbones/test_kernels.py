@@ -1,7 +1,6 @@
 """The CPU kernels that `attention='auto'` picks, against torch's operators in float64."""
 
 import copy
-import itertools
 from unittest import mock
 
 import pytest
@@ -13,7 +12,8 @@ from mmdet.models.backbones import SwinTransformer as StockSwin
 from torch.nn.utils import prune
 
 from swin_mm import ShuffleTransformer, SwinTransformer
-from swin_mm.ops import branches, dispatch, sparse, token_kernels
+from swin_mm.ops import dispatch
+from swin_mm.ops.cpu import branches, token_kernels
 
 SMALL = dict(embed_dims=32, depths=(2, 2), num_heads=(1, 2), out_indices=(0, 1), drop_path_rate=0)
 both = pytest.mark.parametrize("backbone", [SwinTransformer, ShuffleTransformer])
@@ -172,19 +172,6 @@ def test_each_thread_on_strips_of_its_own(compare, scramble, close, monkeypatch,
             close(*(model.eval()(images)[1] for model in models))
     finally:
         torch.set_num_threads(before)
-
-
-@pytest.mark.parametrize("options", [dict(drop_path_rate=0.7), dict(frozen_stages=1, mlp_ratio=3)])
-@pytest.mark.parametrize("choices", [[True], [True, False, False]], ids=["always", "at times"])
-def test_shuffle_skips_the_zeros_of_relu(compare, monkeypatch, options, choices):
-    answers = itertools.cycle(choices)
-    monkeypatch.setattr(branches, "seeks_zeros", lambda *_: True)
-    monkeypatch.setattr(branches, "skips_zeros", lambda _: next(answers))
-    monkeypatch.setattr(dispatch, "_STRIP", 1)
-    monkeypatch.setattr(branches, "_MIN_ROWS", 70)
-    with mock.patch.object(sparse, "multiply", wraps=sparse.multiply) as multiply:
-        compare(ShuffleTransformer, (3, 3, 45, 38), **options)
-    assert multiply.called
 
 
 @both

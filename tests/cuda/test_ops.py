@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import torchvision
 
 from swin_mm.ops.boxes import survivors
+from swin_mm.ops.pixels import resize_argmax, resize_cross_entropy
 from swin_mm.ops.resample import upsample
-from swin_mm.ops.resize import resize_argmax, resize_cross_entropy
 from swin_mm.ops.roi_align import crop_masks, roi_align
 from swin_mm.ops.tokens import project_normed
 

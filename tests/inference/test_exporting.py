@@ -110,8 +110,9 @@ def test_a_stock_config_is_exported_right(checkpoint, small_config, as_stock, ph
 
 @pytest.mark.parametrize("name", [SEGMENTOR, DETECTOR])
 def test_a_model_that_tracing_freezes_is_refused_and_the_old_file_stays(
-    name, checkpoint, tmp_path, monkeypatch
+    name, checkpoint, exported, tmp_path, monkeypatch
 ):
+    old = exported(name).read_bytes()
     backbone = MODELS.get("swin_mm.SwinTransformer")
 
     def forward(self, image):  # the graph holds one side of a branch
@@ -122,10 +123,10 @@ def test_a_model_that_tracing_freezes_is_refused_and_the_old_file_stays(
         return tuple(level * (1 if image.shape[3] > 100 else -1) for level in levels)
 
     monkeypatch.setattr(backbone, "forward", forward)
-    (tmp_path / "m.onnx").write_text("old")
+    (tmp_path / "m.onnx").write_bytes(old)
     with pytest.raises(UserError, match="wrong at 61×37"):
         export(checkpoint(name), tmp_path / "m.onnx")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
 
 
 def test_mistakes_are_named(checkpoint, exported, tmp_path):

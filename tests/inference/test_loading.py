@@ -5,7 +5,8 @@ import torch
 
 from swin_mm import catalog
 from swin_mm.errors import UserError
-from swin_mm.inference.loading import build_model, resolve
+from swin_mm.inference.loading import resolve
+from swin_mm.models.building import build_model
 
 SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
 

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swin_mm.inference.merging import detect_in_tiles
-from swin_mm.inference.results import Detections, Masks
+from swin_mm.inference.results import Masks
+from swin_mm.inference.tiling.instances import detect_in_tiles
+from swin_mm.models.detector import Detections
 from swin_mm.ops.masks import MaskCrop
 
 
@@ -25,7 +26,9 @@ def perfect(scene, masks=True, label=lambda value: 0):
 
 def assert_recovered(scene, side, **options):
     found, expected = (
-        detect_in_tiles(partial(perfect, **options), scene, side, 0.99),
+        detect_in_tiles(
+            lambda tile: perfect(tile.of(scene), **options), scene.shape[:2], side, 0.99
+        ),
         perfect(scene, **options),
     )
     assert found.boxes.tolist() == expected.boxes.tolist()
@@ -57,7 +60,12 @@ def test_neighbours_with_like_boxes_are_told_apart_by_their_masks():
 def test_pieces_of_different_classes_are_not_joined():
     scene, labels = np.zeros((64, 224), np.uint8), iter((0, 1))
     scene[10:50, 10:210] = 1
-    found = detect_in_tiles(partial(perfect, label=lambda _: next(labels)), scene, 128, 0.5)
+    found = detect_in_tiles(
+        lambda tile: perfect(tile.of(scene), label=lambda _: next(labels)),
+        scene.shape[:2],
+        128,
+        0.5,
+    )
     assert sorted(found.boxes.tolist()) == [[10, 10, 128, 50], [96, 10, 210, 50]]
 
 
@@ -65,7 +73,9 @@ def test_a_scrap_at_an_edge_is_dropped_if_the_next_tile_sees_nothing_there():
     scene = np.zeros((64, 224), np.uint8)
     scene[10:50, 115:128] = 1
     views = iter((scene[:, :128], scene[:, 96:] * 0))
-    assert len(detect_in_tiles(lambda _: perfect(next(views)), scene, 128, 0.5).boxes) == 0
+    assert (
+        len(detect_in_tiles(lambda _: perfect(next(views)), scene.shape[:2], 128, 0.5).boxes) == 0
+    )
 
 
 @pytest.mark.parametrize("masks", [True, False])

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from swin_mm.errors import UserError
-from swin_mm.inference import Predictor, networks
+from swin_mm.inference import Predictor
 
 SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
 
@@ -181,7 +181,7 @@ def test_a_wrong_option_is_named(checkpoint, option, cause):
 
 
 def test_mixed_precision_stays_close(predictor, checkpoint, file, monkeypatch):
-    monkeypatch.setattr(networks, "amp_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setattr("swin_mm.inference.predictor.amp_dtype", lambda device: torch.bfloat16)
     rough = Predictor(checkpoint(SEGMENTOR), device="cpu", amp=True)(file)
     assert 0 < (rough.labels != predictor(SEGMENTOR)(file).labels).mean() < 0.05
 

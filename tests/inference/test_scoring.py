@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import swin_mm
-from swin_mm.inference.onnx_file import Session
+from swin_mm.inference.onnx.file import OnnxModel
 
 SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
 SIZES = [(70, 131), (150, 90), (40, 50)]
@@ -107,9 +107,9 @@ def test_label_map_scores(checkpoint, model_file, photo, tmp_path):
     if file.suffix == ".pth":
         return
 
-    stopped = mock.patch.object(Session, "__init__", side_effect=KeyError)
+    stopped = mock.patch.object(OnnxModel, "__init__", side_effect=KeyError)
     with stopped as opened, pytest.raises(KeyError):
         scores(file, tmp_path)
-    assert opened.call_args.args[1] == "cpu"
+    assert opened.call_args.kwargs["device"] == "cpu"
     with pytest.raises(swin_mm.UserError, match="export it again"):
         scores(file, tmp_path, **{"model.decode_head.align_corners": True})

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swin_mm.inference import Predictor
-from swin_mm.inference.tiling import label_in_tiles, overlap_of, spans
+from swin_mm.inference.tiling.grid import overlap_of, spans
+from swin_mm.inference.tiling.labels import label_in_tiles
 
 
 def pooled(pixels):
@@ -37,7 +38,8 @@ def test_spans_cover_the_length_and_only_neighbours_overlap(length, side):
 def test_tiles_of_a_model_without_context_give_the_whole_images_labels(height, width, side):
     image = np.random.default_rng(0).random((height, width, 3))
     assert (
-        label_in_tiles(pooled, image, side) != labels_of(pooled(image), image.shape)
+        label_in_tiles(lambda tile: pooled(tile.of(image)), image.shape[:2], side)
+        != labels_of(pooled(image), image.shape)
     ).mean() < 1e-4
 
 
@@ -50,7 +52,7 @@ def test_tiles_that_disagree_fade_into_each_other():
         )
         return seen[-1]
 
-    found = label_in_tiles(noise, image, side)
+    found = label_in_tiles(lambda tile: noise(tile.of(image)), image.shape[:2], side)
 
     def weights(start, stop, length):
         weight, fade = torch.ones(-((start - stop) // 4)), torch.tensor([0, *range(15)]) / 15

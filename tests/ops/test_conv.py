@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from mmcv.cnn import ConvModule
 from torch import nn
 
-from swin_mm.ops import dispatch, host, winograd
+from swin_mm.ops import dispatch
 from swin_mm.ops.conv import Conv2d, accelerate, conv3x3, transpose_weights
+from swin_mm.ops.cpu import host, winograd
 
 
 def error(ours, stock):
@@ -22,8 +23,8 @@ def error(ours, stock):
 
 def with_gradients(function, *inputs):
     out = function(*inputs)
-    slope = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1))
-    return out, *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], slope)
+    derivative = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1))
+    return out, *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], derivative)
 
 
 @pytest.fixture(autouse=True)
@@ -284,7 +285,7 @@ def test_without_openmp_a_pool_gives_the_same_values(threads, monkeypatch):
 
 def test_an_empty_cache_file_is_compiled_again(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from swin_mm.ops.simd import kernel\n@kernel\ndef twice(x): return 2 * x"
+        "from swin_mm.ops.cpu.simd import kernel\n@kernel\ndef twice(x): return 2 * x"
     )
     for damaged in ("nothing", "*.nbc", "*.nbi"):
         files = list(tmp_path.rglob(damaged))

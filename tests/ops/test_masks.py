@@ -7,7 +7,7 @@ from mmdet.models.roi_heads.mask_heads.fcn_mask_head import _do_paste_mask
 from pycocotools import mask as coco_mask
 
 from swin_mm.ops import masks
-from swin_mm.ops.masks import MaskCrop, encode_mask, paste_masks, whole_masks
+from swin_mm.ops.masks import MaskCrop, crop_of, encode_mask, paste_masks, whole_masks
 
 SIZE = (61, 90)
 BOXES = [
@@ -61,4 +61,5 @@ def test_encodes_as_pycocotools_does(shape, margins, density):
     image = np.pad(pixels, [margins[:2], margins[2:]])
     expected = coco_mask.encode(np.asfortranarray(image, np.uint8))
     found = encode_mask(MaskCrop(margins[2], margins[0], pixels), image.shape)
+    assert found == encode_mask(crop_of(image), image.shape)
     assert found == expected | {"counts": expected["counts"].decode()}

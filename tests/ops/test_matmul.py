@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from swin_mm.ops import dispatch, host
-from swin_mm.ops.matmul import linear, matmul, transposed
+from swin_mm.ops import dispatch
+from swin_mm.ops.cpu import host
+from swin_mm.ops.cpu.matmul import linear, matmul, transposed
 
 pytestmark = pytest.mark.usefixtures("either_matmul")
 sides = st.integers(1, 70) | st.sampled_from([96, 385, 800])

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swin_mm.ops import dispatch, resample
+from swin_mm.ops import dispatch
 from swin_mm.ops.resample import adaptive_average, add_upsampled_conv, upsample
 
 sizes = st.tuples(st.integers(1, 20), st.integers(1, 20))
@@ -16,8 +16,8 @@ def random(*shape):
 
 
 def assert_same_with_gradients(ours, stock, inputs):
-    slope = torch.randn_like(stock)
-    found, expected = ((y, *torch.autograd.grad(y, inputs, slope)) for y in (ours, stock))
+    derivative = torch.randn_like(stock)
+    found, expected = ((y, *torch.autograd.grad(y, inputs, derivative)) for y in (ours, stock))
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
 
 
@@ -40,7 +40,7 @@ def test_convolving_first_equals_upsampling_first(source, size, channels, align)
 
 @pytest.mark.parametrize(("autocast", "limit"), [(False, 1e-6), (True, 6e-3)])
 def test_convolving_first_in_float32_strips(autocast, limit, either_matmul, monkeypatch):
-    monkeypatch.setattr(resample, "_STRIP_PIXELS", 20)
+    monkeypatch.setattr("swin_mm.ops.cpu.resample._STRIP_PIXELS", 20)
     x, base, weight = inputs = random(2, 40, 7, 9), random(2, 64, 13, 35), random(64, 40, 3, 3)
     stock = base + F.conv2d(F.interpolate(x, (13, 35), mode="bilinear"), weight, padding=1)
     with torch.autocast("cpu", enabled=autocast):

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from swin_mm.errors import UserError
 from swin_mm.ops import dispatch
-from swin_mm.ops.resize import resize_argmax, resize_cross_entropy, resize_logits
+from swin_mm.ops.pixels import resize_argmax, resize_cross_entropy, resize_logits
 
 small = st.tuples(st.integers(1, 20), st.integers(1, 20))
 large = st.tuples(st.integers(7, 70), st.integers(7, 70))

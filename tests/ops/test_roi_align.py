@@ -37,7 +37,7 @@ def test_values_and_gradients_match_torchvision(gathers, seed, size, count, rati
     levels = torch.randint(3, (count,))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "exporting", lambda: not gathers)
-        patch.setattr("swin_mm.ops.roi_align._CACHED_VALUES", 500)
+        patch.setattr("swin_mm.ops.cpu.roi_align._CACHED_VALUES", 500)
         found = roi_align(maps, rois, levels, scales, size, ratio)
     expected = sum(
         torchvision.ops.roi_align(x, rois, size, scale, ratio, aligned=True)

@@ -15,7 +15,7 @@ import torch
 from mmengine.hooks import Hook
 from PIL import Image
 
-from swin_mm.training.launch import training_runner
+from swin_mm.engine.launch import training_runner
 
 CLASSES = ("red", "green", "blue")
 TOOLS = Path(__file__).parents[2] / "tools"
@@ -77,7 +77,7 @@ def run_config(tiny_config, boxes_data, one_thread):
 
     @cache
     def base(name):
-        config = tiny_config(name)
+        config = tiny_config(name, wide=True)
         if "swin" in name:
             config.model.backbone.depths = [2, 1, 1, 1]
         if name.startswith("upernet"):
@@ -170,6 +170,7 @@ def run_tool():
             script = Path(find_spec(script).origin).parent / ".mim/tools/train.py"
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "argv", [str(script), *map(str, arguments)])
+            patch.setattr("swin_mm.engine.heap.is_allowed", False)  # and so again afterwards
             patch.setenv("LOCAL_RANK", os.getenv("LOCAL_RANK", "0"))  # the stock tools set it
             runpy.run_path(str(TOOLS / script), run_name="__main__")
 

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from swin_mm.engine.batches import StepLoader, micro_batch_size
+from swin_mm.engine.runner import Runner
+from swin_mm.engine.stopping import StopRequest
 from swin_mm.errors import UserError
-from swin_mm.training.batches import StepLoader, micro_batch_size
-from swin_mm.training.runner import Runner
-from swin_mm.training.stopping import StopRequest
 
 
 class Draws:

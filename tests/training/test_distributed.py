@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from swin_mm.engine import launch
+from swin_mm.engine.launch import training_runner
 from swin_mm.errors import UserError
 from swin_mm.openmmlab.config import load_config
-from swin_mm.training import launch
-from swin_mm.training.launch import training_runner
 
 TOOLS = Path(__file__).parents[2] / "tools"
 SETTINGS = {

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from swin_mm.training import heap, launch
+from swin_mm.engine import heap, launch
 
 KEEP, RESTORE = mock.call.mallopt(-4, 0), mock.call.mallopt(-4, 65536)  # see mallopt(3)
 RELEASE = mock.call.malloc_trim(0)
@@ -14,7 +14,8 @@ RELEASE = mock.call.malloc_trim(0)
 # In a new process: once an allocation has failed, glibc serves the thread from another heap.
 PROGRAM = """
 import resource, torch
-from swin_mm.training.heap import keeping_freed_memory, release_freed_memory
+from swin_mm.engine import heap
+from swin_mm.engine.heap import keeping_freed_memory, release_freed_memory
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
@@ -24,7 +25,7 @@ def kept(free=True):
         torch.ones(300 << 20, dtype=torch.uint8)
     print(resident() - start > 150 << 20)
 
-start = resident()
+heap.is_allowed, start = True, resident()
 with keeping_freed_memory(torch.device("cpu")):
     kept()
     release_freed_memory()
@@ -37,7 +38,16 @@ kept(free=False)
 @pytest.fixture
 def glibc(monkeypatch):
     monkeypatch.setattr(heap, "_GLIBC", library := mock.Mock())
+    monkeypatch.setattr(heap, "is_allowed", True)
     return library
+
+
+def test_a_users_program_keeps_its_malloc(run_config, glibc, monkeypatch, tmp_path):
+    monkeypatch.setattr(heap, "is_allowed", False)
+    launch.training_runner(
+        run_config(options={"train_cfg.max_iters": 1}), work_dir=tmp_path
+    ).train()
+    assert not glibc.mock_calls
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")

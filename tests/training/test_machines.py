@@ -11,15 +11,15 @@ import pytest
 import torch
 
 from swin_mm import files
-from swin_mm.inference import devices
-from swin_mm.training import workers
-from swin_mm.training.launch import training_runner
+from swin_mm.engine import workers
+from swin_mm.engine.launch import training_runner
+from swin_mm.models import devices
 
 SCRIPT = """
 import os, signal, sys
 from mmengine import Config
 from mmengine.hooks import Hook
-from swin_mm.training.launch import training_runner
+from swin_mm.engine.launch import training_runner
 
 class Watch(Hook):
     def before_train_iter(self, runner, **_):

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swin_mm.training.muon import MuonAdamW, orthogonalised
+from swin_mm.engine.muon import MuonAdamW, orthogonalised
 
 
 def by_svd(matrix):

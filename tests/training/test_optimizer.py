@@ -5,10 +5,10 @@ import pytest
 import torch
 from mmengine.optim.optimizer import amp_optimizer_wrapper
 
+from swin_mm.engine import base_runner
+from swin_mm.engine.launch import training_runner
 from swin_mm.errors import UserError
-from swin_mm.inference.devices import amp_dtype
-from swin_mm.training import base_runner
-from swin_mm.training.launch import training_runner
+from swin_mm.models.devices import amp_dtype
 
 CUSTOM_KEYS = "optim_wrapper.paramwise_cfg.custom_keys"
 NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
@@ -117,12 +117,15 @@ def test_bfloat16_gives_nearly_the_float32_loss(name, run_config, tmp_path, monk
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
-def test_the_float16_scaler_skips_its_overflows_and_resumes(run_config, tmp_path, monkeypatch):
+def test_the_float16_scaler_skips_its_overflows_and_resumes(
+    run_config, tiny_config, tmp_path, monkeypatch
+):
     """With torch's CPU scaler in the place of CUDA's."""
     monkeypatch.setattr(base_runner, "amp_dtype", lambda *_: torch.float16)
     monkeypatch.setattr(amp_optimizer_wrapper, "is_cuda_available", lambda: True)
     monkeypatch.setattr(amp_optimizer_wrapper, "GradScaler", partial(torch.amp.GradScaler, "cpu"))
     config = run_config(options=NO_VALIDATION)
+    config.model = tiny_config("upernet_swin-t").model  # our kernels would keep to float32
     config.optim_wrapper.update(type="AmpOptimWrapper", loss_scale=dict(init_scale=2.0**40))
     for steps in (1, 2):
         config.train_cfg.max_iters = steps

@@ -11,7 +11,7 @@ from mmengine.registry import DefaultScope
 from PIL import Image, ImageDraw
 
 import swin_mm
-from swin_mm.training.launch import training_runner
+from swin_mm.engine.launch import training_runner
 
 
 @pytest.fixture

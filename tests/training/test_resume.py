@@ -5,9 +5,9 @@ import pytest
 import torch
 from mmengine.config import Config
 
+from swin_mm.engine.launch import training_runner
+from swin_mm.engine.workdir import lock_work_dir
 from swin_mm.errors import UserError
-from swin_mm.training.launch import training_runner
-from swin_mm.training.workdir import claimed
 
 DETECTOR = "mask-rcnn_shuffle-t"
 
@@ -142,5 +142,5 @@ def test_an_earlier_runs_files_are_never_overwritten(run_config, finished_run, c
 
 
 def test_two_runs_cannot_share_a_folder(run_config, tmp_path):
-    with claimed(tmp_path), pytest.raises(UserError, match="another run is using"):
+    with lock_work_dir(tmp_path), pytest.raises(UserError, match="another run is using"):
         training_runner(run_config(), work_dir=tmp_path).train()

@@ -3,10 +3,10 @@ import shutil
 import pytest
 import torch
 
+from swin_mm.engine import launch
+from swin_mm.engine.launch import training_runner
+from swin_mm.engine.validation import labels_follow_resize, validation_loss
 from swin_mm.errors import UserError
-from swin_mm.training import launch
-from swin_mm.training.evaluation import labels_follow_resize, validation_loss
-from swin_mm.training.launch import training_runner
 
 DETECTOR = "mask-rcnn_shuffle-t"
 
@@ -81,7 +81,7 @@ def test_validation_loss_fits_the_labels_to_the_resized_image(
         runner = training_runner(config, work_dir=tmp_path)
         runner.load_checkpoint(finished_run(name).folder / "last.pth")
         runner.model.eval()
-        losses.append(validation_loss(runner, labels_follow_resize(dataset)))
+        losses.append(validation_loss(runner, labels_follow_resize(config.val_dataloader)))
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 

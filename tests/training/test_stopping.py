@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from swin_mm.engine import record
+from swin_mm.engine.launch import training_runner
+from swin_mm.engine.stopping import StopRequest, explaining_shortages
+from swin_mm.engine.workers import Workers
 from swin_mm.errors import UserError
-from swin_mm.training import record
-from swin_mm.training.launch import training_runner
-from swin_mm.training.stopping import StopRequest, explaining_shortages
-from swin_mm.training.workers import Workers
 
 WORKERS = {"train_dataloader.num_workers": 2, "val_dataloader.num_workers": 1}
 

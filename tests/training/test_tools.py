@@ -6,7 +6,7 @@ import torch
 from mmengine.config import Config
 from PIL import Image
 
-from swin_mm.training import base_runner
+from swin_mm.engine import base_runner
 
 DETECTOR = "mask-rcnn_shuffle-t"
 

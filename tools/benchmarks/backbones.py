@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Settings, Workload
 from benchmarks.models import DETECTION_SIZE, build, image, model_config
-from swin_mm.ops.matmul import matmul
+from swin_mm.ops.cpu.matmul import matmul
 
 
 class _Peer(nn.Module):

@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.harness import Settings, Workload
 from benchmarks.models import build, image, model_config, objects, patches
 from swin_mm import weights
-from swin_mm.openmmlab.config import task_of
+from swin_mm.models import family_of
 
 _PHOTOS = [(480, 640), (640, 480), (683, 1024), (1200, 1600)] * 3  # heights and widths
 _STEPS, _VALIDATED = 6, 2
@@ -31,7 +31,7 @@ class Command(Workload):
         self.folder = Path(self.temporary.name)
         model = f"{head}_swin-{settings.model_size}"
         config = model_config(model, stock=name == "stock", attention=settings.attention)
-        self.semantic = task_of(config) == "semantic"
+        self.semantic = family_of(config).task == "semantic"
         dataset = DATASETS.get(f"{config.default_scope}.{config.test_dataloader.dataset.type}")
         self._write_data(dataset.METAINFO["classes"])
         self._shorten(config)

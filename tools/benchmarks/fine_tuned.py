@@ -13,10 +13,10 @@ import torch.nn.functional as F
 import swin_mm
 from benchmarks.harness import Settings, Workload
 from benchmarks.models import DETECTION_SIZE, SEGMENTATION_SIZE
+from swin_mm.config_parts import scored_dataset
 from swin_mm.data import load_image
 from swin_mm.inference.loading import resolve
-from swin_mm.inference.preprocessing import scored_dataset
-from swin_mm.openmmlab.config import task_of
+from swin_mm.models import family_of
 
 
 class FineTuned(Workload):
@@ -26,7 +26,7 @@ class FineTuned(Workload):
         super().__init__(settings, name)
         assert settings.checkpoint and settings.image
         config, _ = resolve(settings.checkpoint)
-        self.semantic = task_of(config) == "semantic"
+        self.semantic = family_of(config).task == "semantic"
         size = self.scaled(SEGMENTATION_SIZE if self.semantic else DETECTION_SIZE)
         for step in scored_dataset(config)["pipeline"]:
             if step["type"] == "Resize":
@@ -38,11 +38,10 @@ class FineTuned(Workload):
         )
         self.classes = len(self.predictor.classes)
         if name == "OpenVINO":
-            preprocessing = self.predictor.preprocessing
-            pixels = preprocessing.prepare(self.image).pixels
-            self.inputs = [preprocessing.normalise(pixels)]
+            pixels = self.predictor.pipeline(self.image).pixels
+            self.inputs = [self.predictor.network.normalise(pixels[:])]
             if not self.semantic:
-                extras = size, (1, 1), self.predictor.network.min_score
+                extras = size, (1, 1), self.predictor.network.family.min_score
                 self.inputs += [torch.tensor(extra, dtype=torch.float32) for extra in extras]
             del self.predictor
             self.compiled = self._compile(Path(settings.checkpoint))

@@ -14,9 +14,10 @@ from mmengine.structures import InstanceData, PixelData
 from torch import Tensor
 
 from benchmarks.harness import Settings, Workload
-from swin_mm.openmmlab.config import load_config, task_of
-from swin_mm.training.heap import keeping_freed_memory
-from swin_mm.training.optimizer import merge_groups
+from swin_mm.engine import heap
+from swin_mm.engine.optimizer import merge_groups
+from swin_mm.models import family_of
+from swin_mm.openmmlab.config import load_config
 
 DETECTION_SIZE, SEGMENTATION_SIZE = (800, 1216), (512, 512)
 _GAINS = {
@@ -102,7 +103,7 @@ class _WholeModel(Workload):
         model = f"{head}_swin-{settings.model_size}"
         self.config = model_config(model, stock=name != "swin_mm", attention=settings.attention)
         torch.backends.cudnn.benchmark = self.config.env_cfg.get("cudnn_benchmark", False)
-        self.semantic = task_of(self.config) == "semantic"
+        self.semantic = family_of(self.config).task == "semantic"
         self.enlarge(1)
         if self.semantic:
             self.config.model.data_preprocessor.size = self.size
@@ -177,7 +178,8 @@ class TrainingStep(_WholeModel):
         self.lifelong = ExitStack()
         if name == "swin_mm":  # as our Runner trains
             self.config.optim_wrapper.optimizer.fused = True
-            self.lifelong.enter_context(keeping_freed_memory(self.device))
+            heap.is_allowed = True
+            self.lifelong.enter_context(heap.keeping_freed_memory(self.device))
         self.optimizer = build_optim_wrapper(self.model, self.config.optim_wrapper)
         if name == "swin_mm":
             merge_groups(self.optimizer.optimizer)

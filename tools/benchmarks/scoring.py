@@ -56,7 +56,7 @@ def _image(index: int) -> tuple[list[dict], dict]:
 class CocoScoring(Workload):
     def __init__(self, settings: Settings, name: str) -> None:
         super().__init__(settings, name)
-        from swin_mm.training.coco_metric import CocoMetric
+        from swin_mm.evaluation.coco import CocoMetric
 
         if name == "stock":
             from mmdet.evaluation import CocoMetric  # type: ignore[no-redef]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from swin_mm.ops import dispatch
 from swin_mm.ops.conv import accelerate
-from swin_mm.ops.matmul import Linear, transposed
+from swin_mm.ops.cpu.matmul import Linear, transposed
 
 PLAIN_BOX_HEADS = (
     bbox_heads.ConvFCBBoxHead,

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from mmcv.ops import batched_nms
+from mmcv import ops
 from mmdet.models.task_modules.coders import DeltaXYWHBBoxCoder
 from torch import Tensor
 
 from swin_mm.errors import UserError
 from swin_mm.ops.boxes import apply_deltas, clip, survivors
-from swin_mm.ops.precision import widened
+from swin_mm.ops.precision import upcast
 
 
 def can_decode(coder: Any) -> bool:
@@ -18,11 +18,11 @@ def can_decode(coder: Any) -> bool:
 
 
 def decode(coder: DeltaXYWHBBoxCoder, priors: Tensor, deltas: Tensor, image_size: Tensor) -> Tensor:
-    boxes = apply_deltas(priors, widened(deltas), coder.means, coder.stds)
+    boxes = apply_deltas(priors, upcast(deltas), coder.means, coder.stds)
     return clip(boxes, image_size) if coder.clip_border else boxes
 
 
-def suppress(
+def batched_nms(
     boxes: Tensor, scores: Tensor, groups: Tensor, nms: Mapping[str, Any], limit: int
 ) -> tuple[Tensor, Tensor]:
     """NMS within each group: indices and scores, best first; at most `limit`, if positive."""
@@ -38,6 +38,6 @@ def suppress(
         return keep, scores[keep]
     keep = groups
     if len(boxes):
-        found, keep = batched_nms(boxes, scores, groups, nms)
+        found, keep = ops.batched_nms(boxes, scores, groups, nms)
         scores = found[:, -1]
     return (keep[:limit], scores[:limit]) if limit > 0 else (keep, scores)

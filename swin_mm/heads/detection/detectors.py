@@ -12,9 +12,9 @@ from torch import Tensor
 from swin_mm.errors import UserError
 from swin_mm.heads.detection.roi_heads import CascadeRoIHead, StandardRoIHead
 from swin_mm.heads.detection.rpn import RPNHead
-from swin_mm.ops.host import recycling
+from swin_mm.ops.cpu.host import recycling
 from swin_mm.ops.masks import encode_mask, paste_masks, whole_masks
-from swin_mm.ops.precision import constant, widened
+from swin_mm.ops.precision import constant, upcast
 from swin_mm.registry import MODELS
 
 type Found = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -100,7 +100,7 @@ class FastDetector(detectors.TwoStageDetector):
                 super().predict(inputs, samples, rescale)
                 continue
             facts = [(s.img_shape[:2], s.scale_factor) for s in samples]
-            found = self._detect_each(inputs, *constant(facts, widened(inputs[:0])).unbind(1))
+            found = self._detect_each(inputs, *constant(facts, upcast(inputs[:0])).unbind(1))
             instances = list(map(self._instances, found, samples, strict=True))
             self.add_pred_to_datasample(samples, instances)
         return batch_data_samples

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from swin_mm.ops import dispatch
 from swin_mm.ops.boxes import clip
 from swin_mm.ops.conv import accelerate, pointwise_conv
-from swin_mm.ops.precision import constant, widened
+from swin_mm.ops.precision import constant, upcast
 from swin_mm.ops.roi_align import crop_masks
 from swin_mm.registry import MODELS
 
@@ -49,7 +49,7 @@ class FCNMaskHead(mask_heads.FCNMaskHead):
             labels = torch.zeros_like(labels)
         plain = self.upsample_cfg == {"type": "deconv"} and type(self.upsample) is ConvTranspose2d
         if not plain or type(self.conv_logits) is not Conv2d or self.conv_logits.bias is None:
-            return widened(self(x)[torch.arange(x.shape[0], device=x.device), labels])
+            return upcast(self(x)[torch.arange(x.shape[0], device=x.device), labels])
         for conv in self.convs:
             x = conv(x)
         # The stride equals the kernel, so each pixel makes its own s×s block by one product.
@@ -71,7 +71,7 @@ class FCNMaskHead(mask_heads.FCNMaskHead):
             )
         else:
             logits = project(*parts)
-        logits = widened(logits).view(-1, height, width, side, side).transpose(2, 3)
+        logits = upcast(logits).view(-1, height, width, side, side).transpose(2, 3)
         shift = self.conv_logits.bias.index_select(0, labels)[:, None, None]
         return logits.reshape(-1, height * side, width * side) + shift
 

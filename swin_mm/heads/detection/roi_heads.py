@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from swin_mm.heads.detection.assigner import accelerate_assigner
 from swin_mm.heads.detection.box_head import PLAIN_BOX_HEADS, accelerate_box_head
-from swin_mm.heads.detection.boxes import can_decode, decode, suppress
+from swin_mm.heads.detection.boxes import batched_nms, can_decode, decode
 from swin_mm.heads.detection.extractor import SingleRoIExtractor
 from swin_mm.heads.detection.mask_head import FCNMaskHead
-from swin_mm.ops.precision import widened
+from swin_mm.ops.precision import upcast
 from swin_mm.registry import MODELS
 
 _BOXES_AT_ONCE, _MASKS_AT_ONCE = 1024, 256  # so that memory does not grow with the caps
@@ -38,7 +38,7 @@ def _pool(extractor: Any, x: Sequence[Tensor], rois: Tensor) -> Tensor:
 
 def _box_outputs(extractor: Any, head: Any, x: Sequence[Tensor], boxes: Tensor) -> Tensor:
     """Each box's logits, then its deltas."""
-    return widened(torch.cat(head(_pool(extractor, x, F.pad(boxes, (1, 0)))), dim=1))
+    return upcast(torch.cat(head(_pool(extractor, x, F.pad(boxes, (1, 0)))), dim=1))
 
 
 def _mask(extractor: Any, head: Any, x: Sequence[Tensor], boxes: Tensor, labels: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class FastRoIHead(nn.Module):
         likely = (scores > (cfg.score_thr if min_score is None else min_score)).nonzero()
         rows, labels = likely[:, 0], likely[:, 1]
         boxes = _regress(head, boxes[rows], deltas[rows], labels, image_size)
-        keep, scores = suppress(boxes, scores[rows, labels], labels, cfg.nms, cfg.max_per_img)
+        keep, scores = batched_nms(boxes, scores[rows, labels], labels, cfg.nms, cfg.max_per_img)
         boxes, labels = boxes[keep], labels[keep]
         masks = [
             _in_batches(partial(_mask, *stage, x), _MASKS_AT_ONCE, boxes, labels)
@@ -120,7 +120,7 @@ class FastRoIHead(nn.Module):
         results = super()._bbox_forward(*args, **kwargs)  # type: ignore[misc]
         for name in ("cls_score", "bbox_pred"):
             if isinstance(results[name], Tensor):
-                results[name] = widened(results[name])
+                results[name] = upcast(results[name])
         return results
 
     def _mask_loss(

@@ -14,11 +14,11 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from swin_mm.heads.detection.assigner import AnchorAssigner, accelerate_assigner
-from swin_mm.heads.detection.boxes import can_decode, decode, suppress
+from swin_mm.heads.detection.boxes import batched_nms, can_decode, decode
 from swin_mm.ops import dispatch
 from swin_mm.ops.conv import accelerate, conv3x3, pointwise_conv
-from swin_mm.ops.matmul import linear
-from swin_mm.ops.precision import constant, widened
+from swin_mm.ops.cpu.matmul import linear
+from swin_mm.ops.precision import constant, upcast
 from swin_mm.registry import MODELS
 
 
@@ -70,7 +70,7 @@ class RPNHead(dense_heads.RPNHead):
         """Both 1×1 convolutions of (N, H, W, C) features in one product, as (N, ·, H, W)."""
         cls, reg = self.rpn_cls, self.rpn_reg
         weight, bias = torch.cat([cls.weight, reg.weight]), torch.cat([cls.bias, reg.bias])
-        out = widened(pointwise_conv(hidden, weight.flatten(1), bias)).permute(0, 3, 1, 2)
+        out = upcast(pointwise_conv(hidden, weight.flatten(1), bias)).permute(0, 3, 1, 2)
         return out[:, : cls.out_channels], out[:, cls.out_channels :]
 
     def propose(
@@ -98,7 +98,7 @@ class RPNHead(dense_heads.RPNHead):
                 sides = boxes[:, 2:] - boxes[:, :2]
                 large = ((sides[:, 0] > least) & (sides[:, 1] > least)).nonzero()[:, 0]
                 boxes, scores, levels = boxes[large], scores[large], levels[large]
-            keep, scores = suppress(boxes, scores, levels, cfg["nms"], cfg["max_per_img"])
+            keep, scores = batched_nms(boxes, scores, levels, cfg["nms"], cfg["max_per_img"])
             proposals.append((boxes[keep], scores))
         return proposals
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from swin_mm.errors import UserError
 from swin_mm.ops import dispatch
 from swin_mm.ops.conv import FusedBlock, accelerate, conv3x3
-from swin_mm.ops.matmul import linear
-from swin_mm.ops.precision import constant, widened
+from swin_mm.ops.cpu.matmul import linear
+from swin_mm.ops.pixels import resize_cross_entropy
+from swin_mm.ops.precision import constant, upcast
 from swin_mm.ops.resample import adaptive_average, add_upsampled_conv, upsample
-from swin_mm.ops.resize import resize_cross_entropy
 from swin_mm.registry import MODELS
 
 _EPS = torch.finfo(torch.float32).eps  # mmseg adds it to the denominators
@@ -67,7 +67,7 @@ class FastHead(BaseDecodeHead):
         return linear(feat.permute(0, 2, 3, 1), weights, layer.bias).permute(0, 3, 1, 2)
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict:
-        seg_logits, criterion = widened(seg_logits), self.loss_decode
+        seg_logits, criterion = upcast(seg_logits), self.loss_decode
         plain = type(criterion) is CrossEntropyLoss and criterion.reduction == "mean"
         if not plain or criterion.use_sigmoid or criterion.use_mask or self.sampler is not None:
             with torch.autocast(seg_logits.device.type, enabled=False):

@@ -11,8 +11,8 @@ from mmseg.utils import OptSampleList, SampleList
 from torch import Tensor
 
 from swin_mm.heads.segmentation.heads import FastHead
-from swin_mm.ops.host import recycling
-from swin_mm.ops.resize import resize_argmax, resize_logits
+from swin_mm.ops.cpu.host import recycling
+from swin_mm.ops.pixels import resize_argmax, resize_logits
 from swin_mm.registry import MODELS
 
 
@@ -58,6 +58,11 @@ class _Fields(Mapping):
 class EncoderDecoder(segmentors.EncoderDecoder):
     """mmseg's EncoderDecoder. A result's `seg_logits` are resized only if they are read."""
 
+    @property
+    def is_fast(self) -> bool:
+        """Whether `logits` covers the model."""
+        return isinstance(self.decode_head, FastHead)
+
     @recycling()
     def logits(self, inputs: Tensor) -> Tensor:
         """(N, classes, H/4, W/4) for normalised images, by tensor operations alone."""
@@ -65,7 +70,7 @@ class EncoderDecoder(segmentors.EncoderDecoder):
 
     def predict(self, inputs: Tensor, data_samples: OptSampleList = None) -> SampleList:
         whole = self.test_cfg is not None and self.test_cfg.get("mode", "whole") == "whole"
-        if not whole or self.out_channels == 1 or not isinstance(self.decode_head, FastHead):
+        if not whole or self.out_channels == 1 or not self.is_fast:
             return super().predict(inputs, data_samples)
         samples = data_samples or [SegDataSample() for _ in inputs]
         padded = samples[0].get("pad_shape", samples[0].get("img_shape", inputs.shape[2:]))[:2]

@@ -1,0 +1,7 @@
+backbone = dict(
+    type="swin_mm.ShuffleTransformer",
+    norm_cfg=dict(type="SyncBN"),
+    init_cfg=dict(
+        checkpoint="https://drive.google.com/drive/folders/1x0biaJRdN4nxLmp_3lQcA_6hO_sDBoUM"
+    ),
+)

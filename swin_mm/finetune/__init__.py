@@ -1,0 +1,1 @@
+"""The config that `--data` derives: scale, augmentation and schedule."""

@@ -1,0 +1,1 @@
+"""Predicting on a large image in overlapping tiles."""

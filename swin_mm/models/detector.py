@@ -1,0 +1,103 @@
+"""Any detector of mmdet's, which predicts through its own code unless a family has a graph."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swin_mm.config_parts import each, type_name
+from swin_mm.models.family import ClassLayer, Family, Graph, Task
+from swin_mm.ops.masks import MaskCrop, crop_of, paste_masks
+from swin_mm.registry import FAMILIES
+
+type LazyCrop = Callable[[], MaskCrop]
+
+
+class Detections(NamedTuple):
+    """What a detector found, best first, before it is given an image and class names."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+    crops: list[LazyCrop] | None
+
+
+@FAMILIES.register_module()
+class Detector(Family):
+    """Its graph takes an image, its unpadded size, its scale and the least score.
+
+    It gives boxes, scores, labels and perhaps masks, as docs/export.md describes.
+    """
+
+    scope = "mmdet"
+    types: tuple[str, ...] = (
+        *("SingleStageDetector", "SingleStageInstanceSegmentor", "DetectionTransformer"),
+        *("TwoStageDetector", "HybridTaskCascade", "SCNet"),
+    )
+    refused: tuple[str, ...] = "MaskFormer", "TwoStagePanopticSegmentor", "RPN", "FastRCNN"
+    classless = "rpn_head", "semantic_head"
+    class_layers: Mapping[str, ClassLayer] = {
+        "fc_cls": ClassLayer(spare=1),
+        "fc_reg": ClassLayer(unless="reg_class_agnostic"),
+        "conv_logits": ClassLayer(unless="class_agnostic"),
+        **dict.fromkeys(("conv_cls", "atss_cls", "gfl_cls"), ClassLayer()),
+    }
+
+    @property
+    def task(self) -> Task:
+        masks = any(
+            part.get("mask_head") for part in (self.model, *each(self.model.get("roi_head")))
+        )
+        inside = any("RTMDetIns" in type_name(head) for head in each(self.model.get("bbox_head")))
+        return "instance" if masks or inside else "box"
+
+    @property
+    def test_cfg(self) -> Mapping[str, Any]:
+        """The settings of the last stage."""
+        settings: Any = next(iter(each(self.model.get("test_cfg"))), {})
+        return settings.get("rcnn") or settings
+
+    @property
+    def min_score(self) -> float:
+        return self.test_cfg.get("score_thr", 0.0)
+
+    @property
+    def nms_iou(self) -> float:
+        return self.test_cfg.get("nms", {}).get("iou_threshold", 0.5)
+
+    def detect(self, graph: Graph, inputs: Tensor, meta: Mapping[str, Any]) -> Detections:
+        """One image's objects, in the pixels of its `ori_shape`."""
+        facts = meta["img_shape"][:2], meta["scale_factor"], self.min_score
+        outputs = graph(inputs, *map(inputs.new_tensor, facts))
+        boxes, scores, labels, *masks = (part.cpu() for part in outputs)
+        crops = self.crops(masks[0].float(), boxes, meta) if masks else None
+        return Detections(boxes.float().numpy(), scores.float().numpy(), labels.numpy(), crops)
+
+    def crops(self, masks: Tensor, boxes: Tensor, meta: Mapping[str, Any]) -> list[LazyCrop]:
+        """The graph's masks, each of which covers its box, to be laid on the image on demand."""
+        settings = meta["ori_shape"][:2], self.test_cfg.get("mask_thr_binary", 0.5)
+        return [partial(_paste, *pair, *settings) for pair in zip(masks, boxes, strict=True)]
+
+    def detect_by_stock(self, module: Any, inputs: Tensor, meta: Mapping[str, Any]) -> Detections:
+        from mmdet.structures import DetDataSample
+
+        padded = dict.fromkeys(("batch_input_shape", "pad_shape"), tuple(inputs.shape[2:]))
+        sample = DetDataSample(metainfo={**meta, **padded})
+        found = module.predict(inputs, [sample])[0].pred_instances.cpu()
+        found = found[found.scores.argsort(descending=True, stable=True)]
+        crops: list[LazyCrop] | None = None
+        boxes = found.bboxes.float().numpy()
+        if "masks" in found:
+            cut = [crop_of(mask) for mask in torch.as_tensor(found.masks).bool().numpy()]
+            crops = [partial(MaskCrop, *crop) for crop in cut]
+            if not boxes.any():  # SOLO leaves them empty
+                corners = [(x, y, x + mask.shape[1], y + mask.shape[0]) for x, y, mask in cut]
+                boxes = np.array(corners, np.float32).reshape(-1, 4)
+        return Detections(boxes, found.scores.float().numpy(), found.labels.numpy(), crops)
+
+
+def _paste(probabilities: Tensor, box: Tensor, size: tuple[int, int], threshold: float) -> MaskCrop:
+    return paste_masks(probabilities[None], box[None], size, threshold)[0]

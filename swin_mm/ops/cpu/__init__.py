@@ -1,0 +1,1 @@
+"""numba kernels, matmuls and threads. `dispatch` says where they run."""
