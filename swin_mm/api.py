@@ -1,6 +1,7 @@
 """The verbs that run a model: `swin_mm.train`, `test` and `demo`."""
 
 import os
+import re
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -20,6 +21,7 @@ from swin_mm.finetune.config import Options, make_config, warn_of_problems
 from swin_mm.finetune.pipelines import use_test_data
 from swin_mm.inference import predict
 from swin_mm.inference.loading import ModelName, resolve
+from swin_mm.inference.preprocessing import use_tile
 from swin_mm.models import family_of
 from swin_mm.openmmlab.config import load_config
 from swin_mm.weights import read_checkpoint
@@ -107,6 +109,7 @@ def test(
     data: str | Path | None = None,
     *,
     split: str | None = None,
+    tile: int | str | None = None,
     tta: bool = False,
     work_dir: str | Path | None = None,
     amp: bool = False,
@@ -147,9 +150,8 @@ def test(
                 f"--split {split} of {description.root} has no labels to score against. "
                 "Check the export, or choose another split."
             )
-        steps = [
-            step for step in dataset.pipeline if not ("Load" in step.type or "Pack" in step.type)
-        ]
+        steps = [dict(type="swin_mm.LoadImage", bands=dataset.pipeline[0].get("bands"))]
+        steps += [step for step in dataset.pipeline if not re.search("Load|Pack", step.type)]
         classes = contents["meta"]["dataset_meta"]["classes"]
         use_test_data(config, description, split, classes, data_options or {}, steps)
     elif split not in (None, "val") or data_options or not config.get("test_evaluator"):
@@ -157,7 +159,7 @@ def test(
 
     home = Path(checkpoint).parent  # beside a run's checkpoints, the runner writes into test/
     usual = home if (home / "last.pth").is_file() else Path("work_dirs", Path(checkpoint).stem)
-    config = load_config(config, cfg_options)
+    use_tile(config := load_config(config, cfg_options), tile)
     runner = testing_runner(
         config, contents, work_dir=work_dir or usual, tta=tta, amp=amp, device=device
     )

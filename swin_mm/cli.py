@@ -31,6 +31,10 @@ class _Once(Action):
         setattr(namespace, self.dest, value)
 
 
+def _tile(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 _MODEL = "a name from `swin-mm list`, or a config file"
 _CHECKPOINT = "a .pth or .onnx file, or a model's name for its published weights"
 # fmt: off
@@ -54,12 +58,15 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--device": dict(help="cpu, cuda or cuda:N (default: a GPU if there is one)"),
     "--split": dict(help="train, val (the default), test or all"),
     "--tta": dict(action="store_true", help="multi-scale and mirrored testing (UPerNet)"),
-    "--tile": dict(type=int, metavar="PX", help="predict at full size, in tiles of this side"),
-    "--min-score": dict(type=float, metavar="S", help="draw objects from this score (default 0.3)"),
+    "--tile": dict(type=_tile, metavar="PX|off",
+                   help="cut images into squares of this side, at their own resolution"),
+    "--min-score": dict(type=float, metavar="S",
+                        help="count and draw objects from this score (default: the checkpoint's)"),
+    "--draw": dict(metavar="masks,boxes,names,scores", help="what to show of each object"),
     "--json": dict(action="store_true", dest="as_json", help="print JSON"),
 }
 # fmt: on
-_RECIPE = "--data --epochs --size --batch-size --weights --flip --seed --cfg-options"
+_RECIPE = "--data --epochs --size --tile --batch-size --weights --flip --seed --cfg-options"
 
 
 def _list() -> None:
@@ -140,10 +147,12 @@ def _parser() -> ArgumentParser:
     sub = command("train", "train a model", f"{_RECIPE} --work-dir --resume --amp --device", True)
     sub.add_argument("model", help=_MODEL)
 
-    flags = "--model --data --split --tta --work-dir --amp --device --cfg-options"
+    flags = "--model --data --split --tile --tta --work-dir --amp --device --cfg-options"
     command("test", "score a checkpoint", flags, True).add_argument("checkpoint", help=_CHECKPOINT)
 
-    sub = command("predict", "predict on images", "--model --tile --min-score --amp --device")
+    sub = command(
+        "predict", "predict on images", "--model --tile --min-score --draw --amp --device"
+    )
     sub.add_argument("checkpoint", help=_CHECKPOINT)
     sub.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     sub.add_argument("--out", required=True, metavar="DIR", help="for pictures and results")

@@ -12,7 +12,13 @@ def type_name(part: Mapping[str, Any]) -> str:
 
 def each(part: Any) -> list:
     """A config part that may be one, several or none, as a list."""
-    return list(part) if isinstance(part, list | tuple) else [part] if part else []
+    return (
+        list(part)
+        if isinstance(part, list | tuple)
+        else []
+        if part is None or part == {}
+        else [part]
+    )
 
 
 def datasets_in(loader: Mapping[str, Any] | None) -> list[Any]:

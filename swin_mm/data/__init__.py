@@ -10,6 +10,7 @@ from swin_mm.registry import DATASETS, TRANSFORMS
 
 DATASETS.declare("swin_mm.data.datasets", "InstanceDataset", "SemanticDataset")
 TRANSFORMS.declare("swin_mm.data.datasets", "LoadImage", "LoadLabelMap")
+TRANSFORMS.declare("swin_mm.data.crops", "LoadCrop")
 
 __all__ = [
     "IGNORE",

@@ -159,6 +159,8 @@ def _leaks(description: DatasetInfo) -> list[str]:
     found = defaultdict(list)
     for split, samples in description.splits.items():
         for sample in samples if split != "train" else ():
+            if sample.part:
+                continue
             if twin := copy_of(sample):
                 kind = f"The same image in train and {split}, which inflates scores"
             elif twin := sources.get(source_name(sample)):

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import cv2
-import numpy as np
 from mmengine.dataset import BaseDataset
 
+from swin_mm.config_parts import each
+from swin_mm.data.bands import for_model
 from swin_mm.data.class_names import clean_name
+from swin_mm.data.crops import epoch_of_cells, relabel
+from swin_mm.data.geometry import inside
 from swin_mm.data.hold_out import SplitRecord
-from swin_mm.data.images import load_image
-from swin_mm.data.info import EVERY_CLASS, IGNORE, DatasetInfo, Sample
+from swin_mm.data.images import read_pixels
+from swin_mm.data.info import EVERY_CLASS, DatasetInfo, Sample
 from swin_mm.data.reading import read_dataset
 from swin_mm.errors import UserError, some
 from swin_mm.log import warn
@@ -21,6 +23,7 @@ from swin_mm.registry import DATASETS, TRANSFORMS
 class _FolderDataset(BaseDataset):
     """One split of a folder. `classes` are the model's, in label order, matched by name.
 
+    With `tile`, an item is a square of about that side, so that an epoch covers the images' area.
     Our runner passes the `record` of a run that it resumes or scores.
     """
 
@@ -33,13 +36,16 @@ class _FolderDataset(BaseDataset):
         options: Mapping[str, Any] | None = None,
         test_mode: bool = False,
         record: SplitRecord | None = None,
+        tile: int | None = None,
         **base_options: Any,
     ) -> None:
         metainfo = dict(base_options.pop("metainfo", None) or {})
         classes = metainfo.get("classes") if classes is None else classes
         names = [classes] if isinstance(classes, str) else list(classes or ())
-        self.with_masks, self.split = _loads_masks(pipeline), split
+        self.with_masks, self.split, self.tile = _loads_masks(pipeline), split, tile
         self._reading: dict[str, Any] = {"record": record, **(options or {})}
+        if names and self._task() == "semantic":  # then the config has named the values
+            self._reading.setdefault("mask_values", "classes")
         is_lazy = base_options.pop("lazy_init", False)  # the inferencers want only the names
         super().__init__(
             data_root=str(data_root),
@@ -59,9 +65,7 @@ class _FolderDataset(BaseDataset):
             )
         samples = samples_of(description, self.split)
         names = self._metainfo["classes"] or tuple(description.classes)
-        self.labels = match_classes(
-            description, names, self.test_mode
-        )  # the model's, by the data's
+        self.labels = match_classes(description, names, self.test_mode)
         self.description, self._reading = replace(description, splits={}), {}
 
         own = {label: index for index, label in self.labels.items()}
@@ -80,15 +84,32 @@ class _FolderDataset(BaseDataset):
         samples = self._read()
         ids = [sample.image_id for sample in samples]
         has_ids = None not in ids and len(set(ids)) == len(ids)
-        return [
+        items = [
             {"sample": sample, "img_id": sample.image_id if has_ids else index}
             for index, sample in enumerate(samples)
         ]
+        if not self.tile:
+            return items
+        cells = epoch_of_cells(samples, self.tile)
+        return [items[index] | {"sample": near, "cell": cell} for index, cell, near in cells]
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
         info = super().get_data_info(idx)
         sample = info["sample"]
+        info["region"] = sample.part and sample.part[0]
         return info | {"img_path": str(sample.path), "width": sample.width, "height": sample.height}
+
+    def prepare_data(self, idx: int) -> Any:
+        data = super().prepare_data(idx)
+        if data and "data_samples" in data:
+            facts = self._for_metric(BaseDataset.get_data_info(self, idx)["sample"])
+            for data_sample in each(data["data_samples"]):
+                data_sample.set_metainfo(facts)
+        return data
+
+    def _for_metric(self, sample: Sample) -> dict[str, Any]:
+        """What it needs, whatever the pipeline loads or drops."""
+        return {"region": sample.part and sample.part[0]}
 
 
 @DATASETS.register_module()
@@ -107,15 +128,8 @@ class InstanceDataset(_FolderDataset):
         instances = self.get_data_info(idx)["instances"]
         return [instance["bbox_label"] for instance in instances if not instance["ignore_flag"]]
 
-    def prepare_data(self, idx: int) -> Any:
-        data = super().prepare_data(idx)
-        # The metric's ground truth, whatever the pipeline loads or drops.
-        if data and "data_samples" in data:
-            truth = self._instances(super().get_data_info(idx)["sample"], with_masks=False)
-            packed = data["data_samples"]
-            for data_sample in packed if isinstance(packed, list) else [packed]:
-                data_sample.set_metainfo({"instances": truth})
-        return data
+    def _for_metric(self, sample: Sample) -> dict[str, Any]:
+        return super()._for_metric(sample) | {"instances": self._instances(sample, False)}
 
     def _instances(self, sample: Sample, with_masks: bool) -> list[dict[str, Any]]:
         instances = []
@@ -159,10 +173,15 @@ class SemanticDataset(_FolderDataset):
 
 @TRANSFORMS.register_module()
 class LoadImage:
-    """`LoadImageFromFile`'s keys and BGR order, through `load_image`."""
+    """`LoadImageFromFile`'s keys and BGR order. `bands` are as in `bands.for_model`."""
+
+    def __init__(self, bands: Mapping[str, Any] | None = None) -> None:
+        self.bands = bands
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        image = cv2.cvtColor(load_image(results["img_path"]), cv2.COLOR_RGB2BGR)
+        image = for_model(read_pixels(results["img_path"]), self.bands)
+        if region := results.get("region"):
+            image = inside(image, region).copy()
         results.update(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
         return results
 
@@ -174,10 +193,8 @@ class LoadLabelMap:
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if "description" not in results:
             raise UserError("swin_mm.LoadLabelMap needs swin_mm.SemanticDataset as its dataset.")
-        labels = results.pop("labels")
-        lookup = np.array([labels.get(label, IGNORE) for label in range(256)], np.uint8)
         label_map = results.pop("description").label_map(results.pop("sample"))
-        results["gt_seg_map"] = cv2.LUT(label_map, lookup)
+        results["gt_seg_map"] = relabel(label_map, results.pop("labels"))
         results["seg_fields"].append("gt_seg_map")
         return results
 

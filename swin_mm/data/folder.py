@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES, ImageInfo, is_signed, probe_image
+from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES, ImageInfo, probe_image
 from swin_mm.data.options import ReadOptions
+from swin_mm.data.signature import is_signed
 from swin_mm.errors import UserError, require_access, some
 
 MAX_FILES = 2_000_000
@@ -184,6 +185,17 @@ class Folder(Reports):
         index = defaultdict(list)
         for name in self.images:
             index[stem(name)].append(name)
+        return dict(index)
+
+    def namesakes(self, name: str) -> list[str]:
+        """The images beside a file that have its stem."""
+        return self._by_place.get((posixpath.dirname(name), stem(name)), [])
+
+    @cached_property
+    def _by_place(self) -> dict[tuple[str, str], list[str]]:
+        index = defaultdict(list)
+        for name in self.images:
+            index[posixpath.dirname(name), stem(name)].append(name)
         return dict(index)
 
     @cached_property

@@ -2,17 +2,19 @@
 
 import math
 from array import array
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from hotcoco import mask as coco_mask
 from PIL import Image
 
 from swin_mm.data.images import MAX_PIXELS, exif_transpose
+from swin_mm.ops.rle import MaskCrop, decode_mask
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
+Window = tuple[int, int, int, int]  # left, top, right, bottom
 Size = tuple[int, int]  # height, width
 Rle = dict[str, Any]  # COCO's compressed form, with text counts
 Mask = list[array] | Rle  # polygons are flat arrays of x, y; lists of floats take four times more
@@ -54,6 +56,10 @@ def resize(labels: np.ndarray, size: Size) -> np.ndarray:
     if labels.shape == size:
         return np.ascontiguousarray(labels)
     return np.array(Image.fromarray(labels).resize(size[::-1], Image.Resampling.NEAREST))
+
+
+def inside(image: Any, window: Sequence[int]) -> Any:
+    return image[window[1] : window[3], window[0] : window[2]]
 
 
 def box_polygon(box: Box) -> Mask:
@@ -123,17 +129,47 @@ def without(mask: Mask, hole: Mask, size: Size) -> Mask:
     return encode(decode(pair[0]) > decode(pair[1]))
 
 
-def unhidden(layers: Sequence[tuple[int, Mask]], size: Size) -> list[tuple[int, Mask]]:
+def crop(mask: Mask, size: Size) -> MaskCrop:
+    """A mask's pixels, in time that follows its own extent and not the image's."""
+    if isinstance(mask, dict):
+        return decode_mask(mask)
+    x1, y1, x2, y2 = extent(mask)
+    left, top = max(int(x1) - 1, 0), max(int(y1) - 1, 0)
+    own = min(int(y2) + 2, size[0]) - top, min(int(x2) + 2, size[1]) - left
+    if min(own) <= 0:
+        return MaskCrop(0, 0, np.zeros((0, 0), bool))
+    return MaskCrop(left, top, decode(to_rle(_moved(mask, left, top), own)).view(bool))
+
+
+def crop_resized(mask: Mask, size: Size, window: Window, target: Size) -> MaskCrop:
+    """`crop` of a mask as it lies in a window of its image, once that is resized to `target`."""
+    zoom = np.divide(target[::-1], np.subtract(window[2:], window[:2]))
+    if isinstance(mask, list):
+        return crop(_moved(mask, *window[:2], zoom), target)
+    left, top, pixels = own = decode_mask(mask).within(window)
+    if not pixels.size or (zoom == 1).all():
+        return own
+    corner = np.multiply((left, top), zoom)
+    start = corner.astype(int)
+    stop = np.ceil(corner + pixels.shape[::-1] * zoom).astype(int).clip(start + 1, target[::-1])
+    matrix = np.column_stack([np.diag(zoom), corner - start + (zoom - 1) / 2])
+    shares = cv2.warpAffine(pixels * np.uint8(255), matrix, (stop - start).tolist())
+    return MaskCrop(int(start[0]), int(start[1]), shares > 127)
+
+
+def _moved(polygons: list[array], left: int, top: int, zoom: Any = 1) -> list[array]:
+    parts = ((np.reshape(part, (-1, 2)) - (left, top)) * zoom for part in polygons)
+    return [array("d", part.tobytes()) for part in parts]
+
+
+def unhidden(layers: Sequence[tuple[int, MaskCrop]], size: Size) -> list[tuple[int, MaskCrop]]:
     """The layers for `paint`, with those that later ones would wholly hide moved to the top."""
-    visible: list[tuple[int, Mask]] = []
-    hidden: list[tuple[int, Mask]] = []
-    covered: list[Rle] = []
-    total = 0
-    for layer in reversed(layers):
-        covered = [coco_mask.merge([*covered, to_rle(layer[1], size)])]
-        before, total = total, int(coco_mask.area(covered[0]))
-        (visible if total > before else hidden).append(layer)
-    return visible[::-1] + hidden
+    covered, is_hidden = np.zeros(size, bool), {}
+    for i, (_, mask) in reversed([*enumerate(layers)]):
+        is_hidden[i] = not (mask.pixels > mask.region(covered)).any()
+        mask.region(covered)[mask.pixels] = True
+    order = [i for i in range(len(layers)) if not is_hidden[i]]
+    return [layers[i] for i in order + [i for i, hidden in is_hidden.items() if hidden]]
 
 
 def decode(rle: Rle) -> np.ndarray:
@@ -144,26 +180,12 @@ def encode(pixels: np.ndarray) -> Rle:
     return with_text(coco_mask.encode(pixels))
 
 
-def paint(layers: Sequence[tuple[int, Mask]], size: Size, ground: int) -> np.ndarray:
+def paint(layers: Iterable[tuple[int, MaskCrop]], size: Size, ground: int) -> np.ndarray:
     """A label map of (label, mask) layers, the last on top."""
-    labels = np.full(size, ground, np.uint8, order="F")  # as masks are decoded
+    labels = np.full(size, ground, np.uint8)
     for label, mask in layers:
-        np.copyto(labels, label, where=decode(to_rle(mask, size)).view(bool))
-    return np.ascontiguousarray(labels)
-
-
-def painted_areas(layers: Sequence[tuple[int, Mask]], size: Size, ground: int) -> Counter[int]:
-    """The pixels of each label in `paint`'s result, counted on runs without painting."""
-    areas: Counter[int] = Counter()
-    covered: list[Rle] = []
-    total = 0
-    for label, mask in reversed(layers):
-        covered = [coco_mask.merge([*covered, to_rle(mask, size)])]
-        visible = int(coco_mask.area(covered[0])) - total
-        areas[label] += visible
-        total += visible
-    areas[ground] += size[0] * size[1] - total
-    return areas
+        np.copyto(mask.region(labels), label, where=mask.pixels)
+    return labels
 
 
 def with_text(rle: Rle) -> Rle:

@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from swin_mm.data.folder import stem
-from swin_mm.data.info import Sample
+from swin_mm.data.info import DatasetInfo, Sample
 from swin_mm.files import digest, file_digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 2000
+REGIONS = "regions"  # in a record, the images that lie partly in each split
+_SMALLEST_REGION = 64
 _PLACE = "@"  # marks the digest of a path
 _RUNS = 5  # into which a group that holds most of the images is cut
 
@@ -49,6 +51,9 @@ class SplitRecord:
         content, place = _digests(path)
         known = any(content in digests for digests in self.splits.values())
         return (content if known else place) in self.splits.get(split, ())
+
+    def is_split_by_region(self, path: Path) -> bool:
+        return REGIONS in self.splits and self.holds(REGIONS, path)
 
     def is_within(self, paths: Iterable[Path]) -> bool:
         """Whether it has images, and all are among `paths` with the content that they had."""
@@ -107,6 +112,26 @@ def hold_out(samples: list[Sample], say: Callable[[str], None]) -> Halves:
     wanted = _wanted(samples)
     ranked = sorted(groups.values(), key=lambda g: (max(len(g), wanted), _rank(source_name(g[0]))))
     return _choose(samples, ranked, lambda held, size: not held or held + size / 2 < wanted)
+
+
+def hold_out_region(data: DatasetInfo) -> Halves | None:
+    """Cut the one labelled image across its longer side, if both parts then have labels."""
+    labelled = [sample for sample in data.splits["train"] if sample.labels]
+    if len(labelled) != 1:
+        return None
+    whole, axis = labelled[0], int(labelled[0].height > labelled[0].width)
+    window = [0, 0, whole.width, whole.height]
+    length, centres = window[axis + 2], [sum(one.box[axis::2]) / 2 for one in whole.objects]
+    at = round(np.quantile(centres or [0, length], 1 - HELD_OUT_SHARE))
+    if not _SMALLEST_REGION <= at <= length - _SMALLEST_REGION:
+        return None
+    first, second = window.copy(), window.copy()
+    first[axis + 2] = second[axis] = at
+    parts = [whole.cut(tuple(part)) for part in (first, second)]  # type: ignore[arg-type]
+    for part in parts:
+        part.pixels = data.count_pixels(part) if part.mask_path else {}
+    others = [sample for sample in data.splits["train"] if sample is not whole]
+    return ([parts[0], *others], parts[1:]) if all(part.labels for part in parts) else None
 
 
 def hold_out_by_name(samples: list[Sample]) -> Halves:

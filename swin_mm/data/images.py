@@ -5,18 +5,18 @@ import io
 import json
 import os
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from swin_mm.data import tiff
+from swin_mm.data.bands import Pixels, to_rgb
 from swin_mm.errors import UserError
-from swin_mm.files import atomic_write
 
 _SUFFIXES = {
     "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
@@ -38,10 +38,13 @@ _UNREAD = (
 )
 PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, *_UNREAD.split())
 MAX_PIXELS = 500_000_000
-SIGNATURE = "Predicted by swin_mm"  # the comment in every image file that we write
+PHOTO = 3, "uint8"
+_STRIP_PIXELS = 1 << 22
 
-_BANDS = "only grey, RGB, RGBA and CMYK are read. Export the bands you need as an RGB image"
-_DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, KeyError, TypeError, struct.error)
+type Source = str | os.PathLike[str] | Image.Image | np.ndarray
+
+
+DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, KeyError, TypeError, struct.error)
 
 # Pillow's own guard would refuse aerial images that tiling handles; `open_image` enforces ours.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -55,101 +58,112 @@ class ImageInfo(NamedTuple):
     height: int
     orientation: int  # EXIF, 1 to 8
     fingerprint: int  # equal for equal files
+    kind: tuple[int, str]  # the bands and their type; `PHOTO` for anything of 8 bits but a TIFF
 
 
-def load_image(source: str | os.PathLike[str] | Image.Image | np.ndarray) -> np.ndarray:
+def load_image(source: Source) -> np.ndarray:
     """Return a path, a PIL image or an RGB array as upright (H, W, 3) uint8 RGB."""
+    return to_rgb(read_pixels(source))
+
+
+def read_pixels(source: Source) -> Pixels:
+    """An image's upright values as they are stored, in all of its bands."""
     if isinstance(source, np.ndarray):
-        return _to_rgb(source, "the array")
+        if source.ndim not in (2, 3) or not source.size or source.dtype.kind not in "buif":
+            raise UserError(
+                f"the array is {source.dtype} of shape {source.shape}. "
+                "Pass numbers shaped (H, W, 3)."
+            )
+        _vet_size(source.shape[0], source.shape[1], "the array")
+        return Pixels(np.atleast_3d(source), "the array")
     if isinstance(source, Image.Image):
         name = str(getattr(source, "filename", "") or "the PIL image")
         with _named_errors(name):
             _vet(source, name)
-            return _to_rgb(_pixels(source), name)
+            return Pixels(_pixels(source), name)
     if not isinstance(source, str | os.PathLike):
         raise UserError(
             f"An image is a path, a PIL image or an array, not a {type(source).__name__}."
         )
-    with open_image(Path(source)) as image:
-        return _to_rgb(_pixels(image), str(source))
+    with _open(Path(source)) as (file, stored):
+        if stored:
+            pixels = stored.read()
+            return pixels._replace(values=exif_transpose(pixels.values, stored.orientation))
+        with _with_pillow(file, str(source)) as image:
+            return Pixels(_pixels(image), str(source))
 
 
 def probe_image(path: Path) -> ImageInfo:
     """Check that a file is whole, decoding it only where its format has no cheaper proof."""
-    with open_image(path) as image:
-        orientation = _orientation(image)
-        width, height = image.size
-        if pending_orientation(image) > 4:
-            width, height = height, width
-        file = image.fp  # type: ignore[attr-defined]
-        assert file is not None
+    with _open(path) as (file, stored):
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - 1024, 0))
-        tail = file.read()
-        if image.format == "PNG":
-            image.verify()
-        elif not (image.format in ("JPEG", "MPO") and tail.endswith(b"\xff\xd9")):
-            image.load()
-    return ImageInfo(width, height, orientation, size << 32 | zlib.crc32(tail))
+        fingerprint = size << 32 | zlib.crc32(tail := file.read())
+        if stored:
+            width, height = stored.size[:: 1 if stored.orientation > 4 else -1]
+            return ImageInfo(width, height, stored.orientation, fingerprint, stored.kind)
+        with _with_pillow(file, str(path)) as image:
+            orientation, kind = _orientation(image), PHOTO
+            width, height = image.size[:: -1 if pending_orientation(image) > 4 else 1]
+            if image.mode.startswith(("I", "F")) or is_deep_colour(image):
+                kind = min(len(image.getbands()), 3), "float32" if image.mode == "F" else "uint16"
+            if image.format == "PNG":
+                image.verify()
+            elif not (image.format in ("JPEG", "MPO") and tail.endswith(b"\xff\xd9")):
+                image.load()
+    return ImageInfo(width, height, orientation, fingerprint, kind)
+
+
+def nodata_of(path: str | Path) -> float | None:
+    with _open(Path(path)) as (_, stored):
+        return stored.nodata if stored else None
 
 
 def load_grey(path: Path, side: int) -> np.ndarray:
     """An image's upright float32 grey values, perhaps shrunk, but not below `side` pixels."""
-    with open_image(path) as image:
-        image.draft("L", (side, side))  # a JPEG is then decoded only in part
-        pixels = np.atleast_3d(_pixels(image))[..., :3]
+    with _open(path) as (file, stored), ExitStack() as stack:
+        if not stored:
+            image = stack.enter_context(_with_pillow(file, str(path)))
+            image.draft("L", (side, side))  # a JPEG is then decoded only in part
+        pixels = (read_pixels(path).values if stored else _pixels(image))[..., :3]
     step = max(1, min(pixels.shape[:2]) // (4 * side))
     values = np.nan_to_num(pixels[::step, ::step].astype(np.float32)).clip(-1e30, 1e30)
     return values @ np.ones(pixels.shape[2], np.float32)
 
 
-def save_signed(image: Image.Image, path: Path) -> None:
-    """Write an image file, whole or not at all, that `is_signed` tells from a user's own."""
-    text = PngImagePlugin.PngInfo()
-    text.add_text("comment", SIGNATURE)
-    try:
-        if not (kind := Image.registered_extensions().get(path.suffix.lower())):
-            raise ValueError("unknown file extension")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            image.save(file, kind, quality=90, comment=SIGNATURE, pnginfo=text, compress_level=3)
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot write {path} ({error}). Choose another name or folder.") from error
-
-
-def is_signed(path: Path) -> bool:
-    try:
-        with Image.open(path, formats=("JPEG", "PNG")) as image:
-            return image.info.get("comment") in (SIGNATURE, SIGNATURE.encode())
-    except (*_DECODER_ERRORS, Image.DecompressionBombError):
-        return False
-
-
-def refuse_unsigned(path: Path, flag: str) -> None:
-    """Our own images may be replaced. Others, such as a dataset's true masks, may not."""
-    if path.exists() and not is_signed(path):
-        raise UserError(
-            f"{path} would be overwritten, and it is not an earlier prediction or sheet of ours. "
-            f"Choose another {flag}."
-        )
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """Open a file with Pillow, which would cut a multispectral TIFF to three bands."""
+    with _open(path) as (file, stored):
+        if stored and stored.kind[0] - stored.has_alpha not in (1, 3):
+            raise UserError(f"{path} has {stored.kind[0]} bands. Save it as grey or RGB.")
+        with _with_pillow(file, str(path)) as image:
+            yield image
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Open an image file, or the image inside a LabelMe file. Any failure names the file."""
+def _open(path: Path) -> Iterator[tuple[IO[bytes], tiff.Tiff | None]]:
+    """An image file, or the image inside a LabelMe file. Any failure names the file."""
     with _named_errors(str(path)), path.open("rb") as stored:
         file: IO[bytes] = stored
         if path.suffix.lower() == ".json":
             file = io.BytesIO(base64.b64decode(json.load(stored)["imageData"]))
         if path.suffix.lower() in _UNREAD.split():  # raw files hold a TIFF of their preview
             raise UnidentifiedImageError
-        _vet_tiff_bands(file, str(path))
-        with Image.open(file, formats=[*_SUFFIXES]) as image:
-            _vet(image, str(path))
-            # The other frames of a camera's MPO or of a TIFF are previews.
-            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
-                raise UserError(f"{path} is an animation. Save each frame as an image.")
-            yield image
+        with tiff.open_tiff(file, str(path)) as found:
+            if found:
+                _vet_size(*found.size, str(path))
+            yield file, found
+
+
+@contextmanager
+def _with_pillow(file: IO[bytes], name: str) -> Iterator[Image.Image]:
+    with Image.open(file, formats=[*_SUFFIXES]) as image:
+        _vet(image, name)
+        # The other frames of a camera's MPO or of a TIFF are previews.
+        if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+            raise UserError(f"{name} is an animation. Save each frame as an image.")
+        yield image
 
 
 def exif_transpose(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -196,7 +210,7 @@ def _named_errors(name: str) -> Iterator[None]:
         ) from None
     except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise _too_large(name) from None
-    except _DECODER_ERRORS as error:
+    except DECODER_ERRORS as error:
         raise UserError(f"{name} cannot be read ({error}). Replace the file.") from None
 
 
@@ -204,30 +218,20 @@ def _too_large(name: str) -> UserError:
     return UserError(f"{name} has more than {MAX_PIXELS:,} pixels. Cut it into smaller images.")
 
 
-def _vet(image: Image.Image, name: str) -> None:
-    if image.width * image.height > MAX_PIXELS:
+def _vet_size(height: int, width: int, name: str) -> None:
+    if height * width > MAX_PIXELS:
         raise _too_large(name)
+
+
+def _vet(image: Image.Image, name: str) -> None:
+    _vet_size(image.height, image.width, name)
     if image.format == "TIFF" and getattr(image, "is_animated", False) and image.tell() == 0:
         size = image.size
         image.seek(1)
         is_stack = image.size == size  # a smaller second page is a preview
         image.seek(0)
         if is_stack:
-            raise UserError(f"{name} is a stack of {image.n_frames} pages or bands; {_BANDS}.")  # type: ignore[attr-defined]
-
-
-def _vet_tiff_bands(file: IO[bytes], name: str) -> None:
-    """Refuse multispectral TIFFs, which Pillow either cannot identify or cuts to three bands."""
-    header = file.read(16)
-    if header[:4] in TiffImagePlugin.PREFIXES:
-        tags = TiffImagePlugin.ImageFileDirectory_v2(header if header[2] == 43 else header[:8])
-        file.seek(tags.next)
-        with warnings.catch_warnings(action="ignore"):
-            tags.load(file)
-        bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-        if bands > 4 or 0 in tags.get(TiffImagePlugin.EXTRASAMPLES, ()):  # 0: not alpha
-            raise UserError(f"{name} has {bands} bands; {_BANDS}.")
-    file.seek(0)
+            raise UserError(f"{name} is a stack of {image.n_frames} pages. Save each as an image.")  # type: ignore[attr-defined]
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
@@ -243,48 +247,12 @@ def _pixels(image: Image.Image) -> np.ndarray:
             raise ValueError("its 16-bit data is damaged")
         pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
     elif image.mode.startswith(("I", "F")):
-        pixels = np.array(image)
+        pixels = np.array(image)[..., None]
     else:
         mode = "RGBA" if image.has_transparency_data else "RGB"
-        pixels = np.array(image if image.mode == mode else image.convert(mode))
+        pixels = np.empty((image.height, image.width, len(mode)), np.uint8)
+        # Pillow would make two more whole copies.
+        for top in range(0, image.height, rows := _STRIP_PIXELS // image.width + 1):
+            strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+            pixels[top : top + rows] = np.asarray(strip.convert(mode))
     return exif_transpose(pixels, orientation)
-
-
-def _to_rgb(pixels: np.ndarray, name: str) -> np.ndarray:
-    if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "buif":
-        raise UserError(
-            f"{name} is {pixels.dtype} of shape {pixels.shape}. Pass numbers shaped (H, W, 3)."
-        )
-    pixels = np.atleast_3d(pixels)
-    height, width, bands = pixels.shape
-    if bands not in (1, 3, 4):
-        raise UserError(f"{name} has {bands} bands (its shape is {pixels.shape}); {_BANDS}.")
-    if height * width > MAX_PIXELS:
-        raise _too_large(name)
-    rgb = _to_8_bits(pixels[..., :3])
-    if bands == 1:
-        return rgb.repeat(3, axis=2)
-    if bands == 4 and (alpha := _to_8_bits(pixels[..., 3])).min() < 255:
-        # As a labelling tool shows it: a black drawing on a clear ground would otherwise vanish.
-        page = Image.new("RGB", (width, height), "white")
-        page.paste(Image.fromarray(rgb), mask=Image.fromarray(alpha))
-        return np.array(page)
-    return np.ascontiguousarray(rgb)
-
-
-def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """Scale by the bit depth that the values fill, or stretch them if they lie in a narrow band."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    values = pixels.astype(np.float32)
-    finite = np.isfinite(values)
-    low = float(values.min(where=finite, initial=np.inf))
-    high = float(values.max(where=finite, initial=-np.inf))
-    if not finite.any():
-        return np.zeros(pixels.shape, np.uint8)
-    is_unit = pixels.dtype.kind in "bf" and high <= 1
-    top = 1 if is_unit else 2 ** max(int(high).bit_length(), 8) - 1
-    is_narrow = top > 255 and high - low < top / 8
-    bottom, span = (low, high - low) if high > low and (low < 0 or is_narrow) else (0, top)
-    values[~finite] = bottom
-    return ((values - bottom) * (255 / span)).round().clip(0, 255).astype(np.uint8)

@@ -1,13 +1,17 @@
 """One description of a dataset, whatever its format. All coordinates are the upright image's."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from swin_mm.data.geometry import Box, Mask, box_polygon, paint, painted_areas, unhidden
+from swin_mm.data import geometry
+from swin_mm.data.geometry import Box, Mask, Size, Window, box_polygon
+from swin_mm.data.images import PHOTO, ImageInfo
 from swin_mm.data.mask_files import MaskCoding
+from swin_mm.ops.rle import MaskCrop, encode_mask
 
 IGNORE = 255  # in a label map
 EVERY_CLASS = -1  # the label of a region in which no class is scored
@@ -38,6 +42,31 @@ class Sample:
     pixels: dict[int, int] = field(default_factory=dict)  # of the mask file, by label
     image_id: int | None = None  # the annotation file's own
     fingerprint: int = 0
+    kind: tuple[int, str] = PHOTO  # the bands and their type
+    part: tuple[Window, Size] | None = None  # where it lies in a larger image, and that one's size
+
+    @classmethod
+    def of(cls, path: Path, info: ImageInfo) -> Sample:
+        return cls(path, info.width, info.height, fingerprint=info.fingerprint, kind=info.kind)
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+    def cut(self, window: Window) -> Sample:
+        """The part of a whole image inside `window`, with what it shows of each object."""
+        left, top, right, bottom = window
+        size, instances = (bottom - top, right - left), []
+        for one in self.instances:
+            box = np.clip(np.subtract(one.box, (left, top) * 2), 0, size[::-1] * 2).tolist()
+            mask, area = one.mask, (box[2] - box[0]) * (box[3] - box[1])
+            if area and mask:
+                crop = geometry.crop(mask, self.size).within(window)
+                box, mask, area = crop.box, encode_mask(crop, size), int(crop.pixels.sum())
+            if area:
+                instances.append(replace(one, box=tuple(box), mask=mask, area=area))
+        sides = dict(height=size[0], width=size[1])
+        return replace(self, **sides, instances=instances, part=(window, self.size))  # type: ignore[arg-type]
 
     @property
     def objects(self) -> list[Instance]:
@@ -66,12 +95,20 @@ class DatasetInfo:
     # Where the data names no class: each label's place in a list of names given by a config.
     positions: list[int] | None = None
 
-    def label_map(self, sample: Sample) -> np.ndarray:
-        """The (H, W) uint8 labels of a semantic sample, with `IGNORE` for unlabelled pixels."""
-        size = sample.height, sample.width
+    def label_map(self, sample: Sample, window: Window | None = None) -> np.ndarray:
+        """The uint8 labels of a semantic sample or a window of it, `IGNORE` where it has none."""
+        window = window or (0, 0, sample.width, sample.height)
         if self.coding and sample.mask_path:
-            return self.coding.load(sample.mask_path, sample.mask_orientation, size)
-        return paint(self._layers(sample), size, self._background)
+            own, size = sample.part or ((0, 0, sample.width, sample.height), sample.size)
+            labels = self.coding.load(sample.mask_path, sample.mask_orientation, size)
+            return np.ascontiguousarray(geometry.inside(geometry.inside(labels, own), window))
+        size = window[3] - window[1], window[2] - window[0]
+        return geometry.paint(self._layers(sample, window), size, self.classes.index("background"))
+
+    def count_pixels(self, sample: Sample) -> dict[int, int]:
+        """The pixels of each label, from its `label_map`."""
+        counts = np.array(Image.fromarray(self.label_map(sample)).histogram()[:IGNORE])
+        return {label: int(counts[label]) for label in np.flatnonzero(counts).tolist()}
 
     def counts(self, split: str) -> list[int]:
         """Pixels (semantic) or objects of each class in a split."""
@@ -79,13 +116,8 @@ class DatasetInfo:
         if self.task != "semantic":
             total.update(i.label for sample in samples for i in sample.instances if not i.crowd)
         else:
-            for s in samples:
-                size = s.height, s.width
-                total.update(
-                    s.pixels
-                    if s.mask_path
-                    else painted_areas(self._layers(s), size, self._background)
-                )
+            for sample in samples:
+                total.update(sample.pixels if sample.mask_path else self.count_pixels(sample))
         return [total[label] for label in range(len(self.classes))]
 
     @property
@@ -98,18 +130,14 @@ class DatasetInfo:
         """A file's name for messages."""
         return path.relative_to(self.root).as_posix() if self.root in path.parents else str(path)
 
-    @property
-    def _background(self) -> int:
-        return self.classes.index("background")
-
-    def _layers(self, sample: Sample) -> list[tuple[int, Mask]]:
+    def _layers(self, sample: Sample, window: Window) -> list[tuple[int, MaskCrop]]:
         """Instances in painting order: as drawn, or unknown pixels first and then by size."""
         instances = sample.instances
         if not self.is_stacked:
             instances = sorted(instances, key=lambda instance: -instance.area)
-        layers = [
-            (i.label if i.mask and i.label != EVERY_CLASS else IGNORE, i.region) for i in instances
-        ]
+        labels = (i.label if i.mask and i.label != EVERY_CLASS else IGNORE for i in instances)
+        crops = (geometry.crop(one.region, sample.size).within(window) for one in instances)
+        layers = list(zip(labels, crops, strict=True))
         if self.is_stacked:
-            return unhidden(layers, (sample.height, sample.width))
+            return geometry.unhidden(layers, (window[3] - window[1], window[2] - window[0]))
         return sorted(layers, key=lambda layer: layer[0] != IGNORE)

@@ -131,8 +131,8 @@ class Collector:
                 continue
             if self.normalised:
                 frame = frame._replace(source=(1, 1))
-            sample = Sample(self.folder.root / name, info.width, info.height)
-            sample.image_id, sample.fingerprint = image_id, info.fingerprint
+            sample = Sample.of(self.folder.root / name, info)
+            sample.image_id = image_id
             seen: dict[tuple[int, Box], Instance] = {}
             for instance in filter(None, (self._clean(shape, frame, name) for shape in shapes)):
                 twin = seen.setdefault((instance.label, instance.box), instance)

@@ -56,6 +56,11 @@ class MaskCoding:
         )
 
 
+def read_codes(path: Path) -> np.ndarray:
+    with open_image(path) as image:
+        return _read(image, path)[0]
+
+
 def scan_mask(path: Path) -> MaskScan:
     with open_image(path) as image:
         is_lossy = image.format in ("JPEG", "MPO")

@@ -27,6 +27,9 @@ class ReadOptions:
         "names for mask values or YOLO classes 0, 1, ..., in place of the names file",
         metavar="A,B,...",
     )
+    mask_values: str | None = _option(
+        "what the numbers in a mask file stand for", choices=("classes", "objects")
+    )
     ignore_value: int | None = _option(
         "a mask value that marks unlabelled pixels, besides 255; -1 makes 255 a class",
         type=int,

@@ -13,7 +13,7 @@ from typing import Any
 from swin_mm.data.accounting import excess_loss, name_unused_files
 from swin_mm.data.folder import OURS, Folder, stem, words
 from swin_mm.data.formats import coco, labelme, mask_folders, yolo
-from swin_mm.data.hold_out import Halves, SplitRecord, hold_out, hold_out_by_name
+from swin_mm.data.hold_out import Halves, SplitRecord, hold_out, hold_out_by_name, hold_out_region
 from swin_mm.data.info import EVERY_CLASS, IGNORE, DatasetInfo, Instance, Sample
 from swin_mm.data.options import ReadOptions
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS
@@ -43,6 +43,9 @@ class _Reading:
     def held_out(self) -> tuple[Halves, list[str]]:
         samples, notes = self.description.splits["train"], list[str]()
         train, val = hold_out(samples, notes.append)
+        if train is val and (halves := hold_out_region(self.description)):
+            size = f"{halves[1][0].width}×{halves[1][0].height}"
+            return halves, [f"There is one labelled image, so its last {size} pixels are held out."]
         notes.insert(
             0,
             f"There is no validation split, so {len(val):,} of the {len(samples):,} training "
@@ -74,7 +77,10 @@ def read_dataset(
     if reading.excess_loss and not (record and record.is_within(paths)):  # then the run lost none
         raise UserError(reading.excess_loss)
     if reading.lacks_validation:
-        halves, notes = (record.divide(splits["train"]), []) if record else reading.held_out
+        if record and not any(record.is_split_by_region(one.path) for one in splits["train"]):
+            halves, notes = record.divide(splits["train"]), list[str]()
+        else:
+            halves, notes = reading.held_out
         splits, problems = splits | dict(zip(SPLITS, halves, strict=False)), problems + notes
     splits = {split: splits[split] for split in SPLITS if splits.get(split)}
     description = replace(reading.description, splits=splits, problems=problems)
@@ -203,11 +209,11 @@ def _nothing_found(folder: Folder) -> UserError:
 def _for_task(read: DatasetInfo, task: str | None, box_only: str | None) -> DatasetInfo:
     """A view of what was read, which stays as it is for the next caller."""
     description = replace(read, problems=list(read.problems))
-    if read.format == "masks":
+    if read.coding:
         if task not in (None, "semantic"):
             raise UserError(
                 f"{read.root} has class masks, which do not tell objects apart. "
-                "Train a upernet model, or export the objects as COCO JSON."
+                "Train a upernet model, or pass --mask-values objects if each value is one object."
             )
         return description
 

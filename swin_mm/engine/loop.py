@@ -16,7 +16,7 @@ from swin_mm.engine.distributed import all_reduce_max
 from swin_mm.engine.heap import keeping_freed_memory
 from swin_mm.engine.optimizer import take_step
 from swin_mm.engine.stopping import Interrupted
-from swin_mm.engine.validation import labels_follow_resize, validation_loss
+from swin_mm.engine.validation import loss_pipeline, validation_loss
 from swin_mm.errors import UserError
 
 _OVERDUE = 1  # votes for a save; lower than any signal's number
@@ -54,9 +54,8 @@ class TrainLoop(BaseLoop):
         self.val_begin = val_begin
         self.val_interval = val_interval or (1 if self.by_epoch else 1000)
         self._intervals = calc_dynamic_intervals(self.val_interval, dynamic_intervals)
-        self._val_loss = runner.cfg.get("val_loss") and runner.cfg.get("val_dataloader")
-        if self._val_loss:
-            self._resize_labels = labels_follow_resize(runner.cfg.val_dataloader)
+        has_loss = runner.cfg.get("val_loss") and runner.cfg.get("val_dataloader")
+        self._loss_pipeline = loss_pipeline(runner.cfg) if has_loss else None
         runner.visualizer.dataset_meta = self.dataloader.dataset.metainfo
 
     def run(self) -> nn.Module:
@@ -135,7 +134,7 @@ class TrainLoop(BaseLoop):
     def _validate(self) -> None:
         runner = self.runner
         scores = runner.val_loop.run()
-        loss = validation_loss(runner, self._resize_labels) if self._val_loss else None
+        loss = validation_loss(runner, self._loss_pipeline) if self._loss_pipeline else None
         is_best = runner.record.add_validation(scores, loss)
         when = f"epoch {self.epoch}" if self.by_epoch else f"iteration {self.iter}"
         runner.say(f"{when}: {format_scores(scores)}{'  (best)' * is_best}")

@@ -52,8 +52,10 @@ def _infos(dataset: Any) -> Iterator[dict[str, Any]]:
     return map(dataset.get_data_info, range(len(dataset) * hasattr(dataset, "get_data_info")))
 
 
-def image_paths(dataset: Any) -> list[Path]:
-    paths = (info.get("img_path") or "" for info in _infos(dataset))
+def image_paths(dataset: Any, regions: bool | None = None) -> list[Path]:
+    """Its image files, or with `regions` only those of which it has, or has not, just a part."""
+    wanted = (info for info in _infos(dataset) if regions in (None, bool(info.get("region"))))
+    paths = dict.fromkeys(info.get("img_path") or "" for info in wanted)
     return [Path(path) for path in paths if os.path.isfile(path)]
 
 
@@ -79,8 +81,9 @@ def describe_data(dataset: Any, record: SplitRecord | None) -> dict[str, Any]:
     """How many images there are, how many a run trained on, and a digest of them with labels."""
     with ThreadPoolExecutor(4) as pool:
         contents = sorted(pool.map(_content, _infos(dataset), buffersize=64))
-    known = record is not None and bool(record.splits)
-    seen = sum(record.holds("train", path) for path in image_paths(dataset)) if record else 0
+    known, split = record is not None and bool(record.splits), getattr(dataset, "split", None)
+    paths = image_paths(dataset, False if split == "val" else None)  # a held-out part is unseen
+    seen = sum(record.holds("train", path) for path in paths) if record else 0
     return {
         "images": len(dataset),
         "trained_on": seen if known else None,

@@ -15,6 +15,7 @@ from mmengine.utils import apply_to
 from swin_mm import weights
 from swin_mm.config_parts import datasets_in
 from swin_mm.data import SplitRecord
+from swin_mm.data.hold_out import REGIONS
 from swin_mm.engine import provenance
 from swin_mm.engine.base_runner import BaseRunner
 from swin_mm.engine.distributed import on_main
@@ -69,6 +70,8 @@ class RunRecord:
                 paths[split] = provenance.image_paths(
                     getattr(runner, f"{split}_dataloader").dataset
                 )
+        if "val" in paths and (cut := provenance.image_paths(runner.val_dataloader.dataset, True)):
+            paths[REGIONS] = cut
         now = dict(SplitRecord.of(paths).splits)
         if runner.splits and "train" in now:
             now["train"] |= runner.splits.splits.get("train", frozenset())
@@ -197,12 +200,18 @@ class RunRecord:
             (self.folder / f"{unit}_{oldest}.pth").unlink(missing_ok=True)
 
     def _write_best(self, scores: Scores) -> None:
-        self._write(self.best, {"scores": scores, "scored": self.scored["digest"]})
+        self._write(self.best, self._validated(scores))
         self._write_scores(scores)
+
+    def _validated(self, scores: Scores) -> dict[str, Any]:
+        """What the last validation adds to a checkpoint's `meta`."""
+        details = (getattr(one, "details", {}) for one in self.runner.val_evaluator.metrics)
+        threshold = next(filter(None, (one.get("best_threshold") for one in details)), None)
+        return {"scores": scores, "scored": self.scored["digest"], "min_score": threshold}
 
     def rescore_best(self, checkpoint: dict[str, Any], scores: Scores) -> None:
         """Put new scores into best.pth, whose contents are `checkpoint`."""
-        checkpoint["meta"] |= {"scores": scores, "scored": self.scored["digest"]}
+        checkpoint["meta"] |= self._validated(scores)
         checkpoint["meta"].setdefault("splits", self.splits.to_text())
         self._write_scores(scores)
         with durable_write(self.best) as file:

@@ -94,6 +94,8 @@ class Runner(BaseRunner):
             self._adopt_classes(dataset := self.test_dataloader.dataset)
             self.call_hook("before_run")
             meta = weights.dataset_meta(self.load_checkpoint(checkpoint)) if checkpoint else {}
+            for metric in self.test_evaluator.metrics if checkpoint else ():
+                metric.min_score = weights.min_score(checkpoint or {})
             with keeping_freed_memory(self.device):
                 scores = self.test_loop.run()
             self.call_hook("after_run")

@@ -1,6 +1,7 @@
 """The validation and test loop, and the validation loss."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from numbers import Real
@@ -11,13 +12,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from mmengine import dist
-from mmengine.dataset import pseudo_collate
+from mmengine.dataset import Compose, pseudo_collate
 from mmengine.evaluator import Evaluator
 from mmengine.model import BaseTTAModel
 from mmengine.runner import BaseLoop
 from mmengine.structures import InstanceData, PixelData
 
-from swin_mm.config_parts import datasets_in
+from swin_mm.config_parts import datasets_in, type_name
 from swin_mm.engine.base_runner import BaseRunner
 from swin_mm.engine.batches import seed_all
 from swin_mm.engine.console import progress_bar
@@ -28,7 +29,7 @@ from swin_mm.engine.workers import Workers
 from swin_mm.errors import UserError
 from swin_mm.inference.network import Network
 from swin_mm.inference.onnx.file import OnnxModel
-from swin_mm.inference.preprocessing import Prepared
+from swin_mm.inference.preprocessing import Prepared, without_resizing
 from swin_mm.inference.results import Masks
 from swin_mm.ops.cpu.host import release_spare_memory
 from swin_mm.palette import class_colours
@@ -46,6 +47,8 @@ class EvaluationLoop(BaseLoop):
         # Any other order or padding would give distributed runs other images to score.
         dataloader["sampler"] = {"type": "DefaultSampler", "shuffle": False}
         dataloader.pop("drop_last", None)
+        for dataset in datasets_in(dataloader) if runner.cfg.get("tile") else ():
+            dataset["pipeline"] = without_resizing(dataset["pipeline"])
         super().__init__(runner, dataloader)
         self.stage, stock = stage, self.dataloader
         batching = dict(batch_sampler=stock.batch_sampler, collate_fn=stock.collate_fn)
@@ -145,29 +148,38 @@ def write_scores(
             write_json(folder / "details.json", details | {"palette": colours.tolist()})
 
 
-def labels_follow_resize(loader: dict[str, Any]) -> bool:
-    """Whether a validation pipeline leaves its labels at the original image's size."""
-    pipeline = loader["dataset"].get("pipeline") or datasets_in(loader)[0]["pipeline"]
-    steps = [str(transform["type"]) for transform in pipeline]
-    loads = [i for i, step in enumerate(steps) if step.endswith(("Annotations", "LabelMap"))]
+def loss_pipeline(config: Any) -> Callable[[Any, int], Any]:
+    """What makes a training item of a validation image, as `val_loss` asks."""
+    if isinstance(config.val_loss, dict):
+        pipeline = Compose(config.val_loss["pipeline"])
+        return lambda dataset, index: pipeline(dataset.get_data_info(index))
+    loader = config.val_dataloader
+    steps = loader["dataset"].get("pipeline") or datasets_in(loader)[0]["pipeline"]
+    names = list(map(type_name, steps))
+    loads = [i for i, name in enumerate(names) if name.endswith(("Annotations", "LabelMap"))]
     if not loads:
         raise UserError(
             "val_loss=True needs labels: add LoadAnnotations to the validation pipeline"
         )
-    return not any("Resize" in step for step in steps[loads[0] :])
+
+    def load(dataset: Any, index: int) -> Any:
+        item = dataset[index]
+        if not any("Resize" in name for name in names[loads[0] :]):
+            _resize_labels(item["data_samples"], tuple(item["inputs"].shape[-2:]))
+        return item
+
+    return load
 
 
 @torch.no_grad()
-def validation_loss(runner: BaseRunner, resize_labels: bool) -> float | None:
+def validation_loss(runner: BaseRunner, load: Callable[[Any, int], Any]) -> float | None:
     """The mean loss of a few evenly spaced validation images, the same ones every time."""
     dataset, network = runner.val_dataloader.dataset, runner.network
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), _LOSS_IMAGES)).round().astype(int)
     total = torch.zeros((), dtype=torch.float64)
     for index in indices[runner.rank :: runner.world_size].tolist():
         seed_all(runner.seed, index)
-        item = dataset[index]
-        if resize_labels:
-            _resize_labels(item["data_samples"], tuple(item["inputs"].shape[-2:]))
+        item = load(dataset, index)
         with runner.autocast():
             losses = network(**network.data_preprocessor(pseudo_collate([item]), True), mode="loss")
         total += float(network.parse_losses(losses)[0])

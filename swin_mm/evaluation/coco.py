@@ -1,8 +1,7 @@
 """COCO's box and mask AP, with the numbers of pycocotools at the speed of hotcoco."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,12 @@ from swin_mm.data import geometry
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.formats.coco import read_ground_truth
 from swin_mm.errors import UserError, some
+from swin_mm.evaluation.counting import ScoredImage, count_objects, region_of
 from swin_mm.log import warn
-from swin_mm.ops.masks import crop_of, encode_mask
+from swin_mm.ops.masks import encode_mask
+from swin_mm.ops.rle import crop_of
 from swin_mm.registry import METRICS
 
-WORST_IMAGES = 6
 # Each score's IoU threshold (None for all of them) and range of areas.
 _SCORES = {
     "mAP": (None, 0),
@@ -31,18 +31,6 @@ _SCORES = {
 }
 
 
-@dataclass
-class _Image:
-    id: Any
-    path: str | None
-    size: geometry.Size
-    truth: list[dict[str, Any]] | None  # mmdet's instances; None where `ann_file` has them
-    boxes: np.ndarray  # (N, 4) xyxy
-    labels: np.ndarray
-    scores: dict[str, np.ndarray]  # by metric
-    masks: list[geometry.Rle] | None
-
-
 @METRICS.register_module()
 class CocoMetric(BaseMetric):
     """mmdet's `CocoMetric`, with classes matched by name and no cap on detections by default.
@@ -52,6 +40,7 @@ class CocoMetric(BaseMetric):
     """
 
     default_prefix = "coco"
+    min_score: float | None = None  # at which `details` counts; by default, that of the best F1
 
     def __init__(
         self,
@@ -99,9 +88,10 @@ class CocoMetric(BaseMetric):
             scores = {"bbox": found["scores"], "segm": found.get("mask_scores", found["scores"])}
             wants_masks = "masks" in found and ("segm" in self.metrics or self.outfile_prefix)
             self.results.append(
-                _Image(
+                ScoredImage(
                     sample["img_id"],
                     sample.get("img_path"),
+                    sample.get("region"),
                     tuple(sample["ori_shape"][:2]),
                     None if self.file else sample["instances"],
                     _numpy(found["bboxes"]).reshape(-1, 4),
@@ -111,7 +101,7 @@ class CocoMetric(BaseMetric):
                 )
             )
 
-    def compute_metrics(self, results: list[_Image]) -> dict[str, float]:
+    def compute_metrics(self, results: list[ScoredImage]) -> dict[str, float]:
         classes = list(self.dataset_meta["classes"])
         # Ties in score fall to the lower image id, as in pycocotools.
         order = sorted(range(len(results)), key=lambda index: results[index].id)
@@ -156,10 +146,13 @@ class CocoMetric(BaseMetric):
                 scores |= {f"{name}_precision": own["mAP"] for name, own in pairs}
             scores |= {f"{metric}_{key}": value for key, value in self._means(precision).items()}
             if metric == metrics[-1]:
-                self.details["worst"] = _worst(evaluation, metric, images, order)
+                matches = evaluation.image_diagnostics()
+                self.details |= count_objects(matches, metric, images, len(classes), self.min_score)
+                for entry in self.details["worst"]:
+                    entry["index"] = order[entry["index"]]
         return {key: float(np.round(v, 3)) for key, v in scores.items() if v is not None}
 
-    def _take_truth_from_file(self, classes: list[str], images: list[_Image]) -> list[Any]:
+    def _take_truth_from_file(self, classes: list[str], images: list[ScoredImage]) -> list[Any]:
         """Give each image its instances, and return the file's id for each of `classes`."""
         assert self.file is not None
         ids, shapes = self.file
@@ -185,12 +178,14 @@ class CocoMetric(BaseMetric):
             ]
         return [ids[name] for name in names]
 
-    def _evaluate(self, metric: str, images: list[_Image], class_count: int) -> hotcoco.COCOeval:
+    def _evaluate(
+        self, metric: str, images: list[ScoredImage], class_count: int
+    ) -> hotcoco.COCOeval:
         """Match and accumulate. Images are numbered from 1 in order, and labels serve as ids."""
         objects = [(n, o) for n, image in enumerate(images, 1) for o in image.truth or ()]
         boxes = _xywh(np.array([o["bbox"] for _, o in objects], float))
         is_segm = metric == "segm"
-        regions = [_region(o, images[n - 1].size) for n, o in objects] if is_segm else None
+        regions = [region_of(o, images[n - 1].size) for n, o in objects] if is_segm else None
         truth = hotcoco.COCO.from_arrays(
             [{"id": n, "height": i.size[0], "width": i.size[1]} for n, i in enumerate(images, 1)],
             [{"id": label, "name": str(label)} for label in range(class_count)],
@@ -198,7 +193,7 @@ class CocoMetric(BaseMetric):
             [o["bbox_label"] for _, o in objects],
             boxes,
             area=[
-                o.get("area") or geometry.mask_area(_region(o, size), size)
+                o.get("area") or geometry.mask_area(region_of(o, size), size)
                 for n, o in objects
                 for size in [images[n - 1].size]
             ],
@@ -245,17 +240,13 @@ def _xywh(boxes: np.ndarray) -> np.ndarray:
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
 
 
-def _region(instance: Mapping[str, Any], size: geometry.Size) -> geometry.Rle:
-    return geometry.to_rle(instance.get("mask") or geometry.box_polygon(instance["bbox"]), size)
-
-
 def _encode(masks: torch.Tensor | Sequence[geometry.Rle]) -> list[geometry.Rle]:
     if isinstance(masks, torch.Tensor):
         return [encode_mask(crop_of(mask), mask.shape) for mask in masks.bool().cpu().numpy()]
     return list(map(geometry.with_text, masks))
 
 
-def _save(prefix: str, images: list[_Image], ids: Sequence[Any]) -> None:
+def _save(prefix: str, images: list[ScoredImage], ids: Sequence[Any]) -> None:
     """Write `<prefix>.bbox.json` and `<prefix>.segm.json` as COCO results."""
     Path(f"{prefix}.").parent.mkdir(parents=True, exist_ok=True)
     for metric in ("bbox", "segm") if any(i.masks is not None for i in images) else ("bbox",):
@@ -271,51 +262,3 @@ def _save(prefix: str, images: list[_Image], ids: Sequence[Any]) -> None:
             for n, box in enumerate(_xywh(image.boxes).tolist())
         ]
         Path(f"{prefix}.{metric}.json").write_text(json.dumps(entries))
-
-
-def _worst(
-    evaluation: hotcoco.COCOeval, metric: str, images: list[_Image], indices: list[int]
-) -> list[dict[str, Any]]:
-    """The images of lowest F1 at IoU 0.5, at the score threshold that is best over all images."""
-    diagnostics = evaluation.image_diagnostics()
-    scores = np.concatenate([image.scores[metric] for image in images])
-    owner = np.repeat(np.arange(len(images)), [len(image.labels) for image in images])
-    hit, counted = np.zeros((2, len(scores)), bool)
-    counted[np.fromiter(diagnostics["dt_status"], int) - 1] = True  # not on a crowd
-    hit[np.fromiter(diagnostics["dt_match"], int) - 1] = True
-    objects = [[o for o in image.truth or () if not o.get("ignore_flag")] for image in images]
-    wanted = np.array([sum(metric == "bbox" or "mask" in o for o in own) for own in objects])
-
-    ranked = np.argsort(-scores, kind="stable")
-    overall = hit[ranked].cumsum() / (counted[ranked].cumsum() + wanted.sum())
-    threshold = float(scores[ranked[overall.argmax()]]) if hit.any() else 0.3
-    hits, made = (
-        np.bincount(owner, m & (scores >= threshold), len(images)) for m in (hit, counted)
-    )
-    errors = made + wanted - 2 * hits
-    f1 = 1 - errors / np.maximum(made + wanted, 1)
-
-    worst = []
-    for n in np.lexsort([-errors, f1])[:WORST_IMAGES].tolist():
-        image, truth = images[n], objects[n]
-        kept = np.flatnonzero(image.scores[metric] >= threshold)
-        worst.append(
-            {
-                "path": image.path,
-                "index": indices[n],
-                "score": float(f1[n]),
-                "threshold": threshold,
-                "truth": {
-                    "boxes": [list(map(float, o["bbox"])) for o in truth],
-                    "labels": [int(o["bbox_label"]) for o in truth],
-                    "masks": [_region(o, image.size) for o in truth] if metric == "segm" else None,
-                },
-                "prediction": {
-                    "boxes": image.boxes[kept].tolist(),
-                    "labels": image.labels[kept].tolist(),
-                    "scores": image.scores[metric][kept].tolist(),
-                    "masks": [image.masks[i] for i in kept] if image.masks else None,
-                },
-            }
-        )
-    return worst

@@ -11,9 +11,9 @@ from mmengine.evaluator import BaseMetric
 from PIL import Image
 
 from swin_mm.data import IGNORE
-from swin_mm.data.images import refuse_unsigned, save_signed
+from swin_mm.data.signature import refuse_unsigned, save_signed
 from swin_mm.errors import UserError
-from swin_mm.evaluation.coco import WORST_IMAGES
+from swin_mm.evaluation.counting import WORST_IMAGES
 from swin_mm.log import warn
 from swin_mm.registry import METRICS
 
@@ -64,7 +64,8 @@ class IoUMetric(BaseMetric):
             confusion = self._confusion(truth, prediction, sample.get("seg_map_path") or path)
             cells = np.flatnonzero(confusion)  # 150 classes make 22,500, nearly all empty
             score = _mean(_per_class(confusion)["IoU"])
-            result = {"path": path, "cells": cells, "pixels": confusion.flat[cells], "score": score}
+            result = {"path": path, "region": sample.get("region"), "score": score}
+            result |= {"cells": cells, "pixels": confusion.flat[cells]}
             self.results.append(result)
             if score is None:
                 continue
@@ -95,8 +96,9 @@ class IoUMetric(BaseMetric):
             ],
             "confusion": confusion.tolist(),
             "worst": [
-                {"path": results[i]["path"], "index": i, "score": score, **results[i]["maps"]}
-                for score, i in worst[:WORST_IMAGES]
+                {key: results[i][key] for key in ("path", "region", "score")}
+                | {"index": i, **results[i]["maps"]}
+                for _, i in worst[:WORST_IMAGES]
             ],
         }
         if not confusion.any():

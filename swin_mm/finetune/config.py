@@ -30,6 +30,7 @@ def make_config(
     *,
     epochs: int | None = None,
     size: int | None = None,
+    tile: int | str | None = None,
     batch_size: int | None = None,
     weights: str | Path | None = None,
     seed: int | None = None,
@@ -43,6 +44,8 @@ def make_config(
     Args:
         model: A short name from `swin-mm list`, a config file or a config.
         size: The longer image side for detection, the crop side for semantic segmentation.
+        tile: The side of the crops, at the images' own resolution, or 'off'. With neither this
+            nor `size`, the sizes of the images and objects decide.
         weights: A path, URL or Hugging Face id of a backbone or a whole model, 'published'
             or 'none'. By default, the config's: ImageNet weights.
         flip: 'none', 'horizontal' or 'all'. By default horizontal, if the classes allow it.
@@ -77,12 +80,13 @@ def make_config(
             start=start,
             epochs=epochs,
             size=size,
+            tile=tile,
             batch_size=batch_size,
             step_size=step_size,
             flip=flip,
         )
-    elif size or flip or data_options:
-        raise UserError("--size, --flip and the dataset options need --data; a config sets its own")
+    elif size or tile or flip or data_options:
+        raise UserError("--size, --tile, --flip and the dataset options need --data")
     else:
         if epochs:
             _stretch_schedule(config, epochs)

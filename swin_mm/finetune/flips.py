@@ -11,6 +11,7 @@ import numpy as np
 from swin_mm.data import DatasetInfo, Sample, geometry
 from swin_mm.errors import UserError
 from swin_mm.log import log
+from swin_mm.ops.rle import crop_of
 
 FLIPS = {
     "none": [],
@@ -74,10 +75,10 @@ def _asymmetry(masks: np.ndarray) -> tuple[np.ndarray, float] | None:
 
 
 def _masks(data: DatasetInfo, sample: Sample) -> Iterator[tuple[int, str, np.ndarray]]:
-    """Each object's label and mask, in the "image" and in its "box", at no more than 256 pixels."""
-    zoom = min(1, 256 / max(sample.height, sample.width))
-    size = max(1, round(sample.height * zoom)), max(1, round(sample.width * zoom))
+    """Each object's label and mask, in the "image" and in its "box"."""
     if sample.mask_path:
+        zoom = min(1, 256 / max(sample.height, sample.width))
+        size = max(1, round(sample.height * zoom)), max(1, round(sample.width * zoom))
         labels = geometry.resize(data.label_map(sample), size)
         for label in sample.labels:
             yield label, "image", (mask := (labels == label).astype(np.uint8))
@@ -86,9 +87,9 @@ def _masks(data: DatasetInfo, sample: Sample) -> Iterator[tuple[int, str, np.nda
                 if area >= _SIDE:
                     yield label, "box", parts[y : y + height, x : x + width] == part
         return
-    frame = geometry.Frame((sample.height, sample.width), 1, size)
     for instance in sample.objects[:_OBJECTS]:
-        mask = geometry.decode(geometry.to_rle(frame.mask(instance.region), size))
-        yield instance.label, "image", mask
-        x, y, width, height = cv2.boundingRect(np.ascontiguousarray(mask))
-        yield instance.label, "box", mask[y : y + height, x : x + width]
+        own = geometry.crop(instance.region, sample.size)
+        columns = np.zeros((1, sample.width))
+        own._replace(top=0).region(columns)[:] = own.pixels.sum(axis=0)
+        yield instance.label, "image", columns / sample.height
+        yield instance.label, "box", crop_of(own.pixels).pixels

@@ -7,11 +7,9 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_mm.data import DatasetInfo
+from swin_mm.finetune.scale import Scale, Step
 from swin_mm.models import family_of
 
-Step = dict[str, Any]
-
-_LOAD_IMAGE = dict(type="swin_mm.LoadImage")
 _TTA_RATIOS = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75)
 _BEST_METRIC = {"instance": "coco/segm_mAP", "box": "coco/bbox_mAP", "semantic": "mIoU"}
 
@@ -21,25 +19,50 @@ def use_data(
     data: DatasetInfo,
     options: Mapping[str, Any],
     *,
-    resize: Step,
-    augment: list[Step],
+    scale: Scale,
+    bands: Mapping[str, Any] | None,
+    strength: float,
+    flips: list[Step],
     batch_size: int,
 ) -> None:
-    """Train on `data` through `augment`, and validate and test on it through `resize`."""
-    task = family_of(config).task
-    labels, pack = _labels_and_packing(task)
-    train = [_LOAD_IMAGE, labels, *augment, pack]
-    config.train_dataloader = _loader(task, data, "train", data.classes, options, train) | dict(
+    """Train on `data` with augmentation of a `strength` from 0 to 1; validate and test on it."""
+    task, reading = family_of(config).task, dict(bands=bands) if bands else {}
+    load, (labels, pack) = dict(type="swin_mm.LoadImage", **reading), _labels_and_packing(task)
+    crop = dict(type="swin_mm.LoadCrop", size=scale.size, zoom=scale.zoom, **reading)
+    if task == "semantic":
+        spread = round(1.15 + 0.6 * strength, 2)
+        ratios = dict(ratio_range=(round(1 / spread, 2), spread))
+        train = [crop | ratios]
+        if not scale.tile:
+            jitter = dict(type="RandomResize", scale=scale.limits, **ratios, keep_ratio=True)
+            varied = dict(type="RandomCrop", crop_size=(scale.size,) * 2, cat_max_ratio=0.75)
+            train = [load, labels, jitter, varied]
+        # Bands keep their absolute values.
+        train += [dict(type="PhotoMetricDistortion")] * (strength >= 0.5 and not bands)
+    else:
+        crop["with_mask"] = task == "instance"
+        train = [
+            crop
+            | dict(ratio_range=(round(0.9 - 0.35 * strength, 2), round(1.1 + 0.6 * strength, 2)))
+        ]
+    loader = _loader(task, data, "train", data.classes, options, [*train, *flips, pack])
+    config.train_dataloader = loader | dict(
         batch_size=batch_size, sampler=dict(type="DefaultSampler", shuffle=True)
     )
-    if task != "semantic":  # wide and tall images in one batch would be padded to a square
+    if scale.tile:
+        config.train_dataloader.dataset.tile = scale.tile
+    elif task != "semantic":  # wide and tall images in one batch would be padded to a square
         config.train_dataloader.batch_sampler = dict(type="AspectRatioBatchSampler")
-    val = [_LOAD_IMAGE, resize, labels, pack]
-    config.val_dataloader = _loader(task, data, "val", data.classes, options, val)
+
+    config.tile, config.tta_model, config.tta_pipeline = scale.tile, None, None
+    if task == "semantic" and not scale.tile:
+        _use_tta(config, load, scale.steps[0], flip=bool(flips))
+    use_test_data(config, data, "val", data.classes, options, [load, *scale.steps])
+    pipeline = config.test_dataloader.dataset.pipeline
+    config.val_dataloader = _loader(task, data, "val", data.classes, options, pipeline)
     config.val_evaluator, config.best_metric = _evaluator(data), _BEST_METRIC[task]
-    if task == "semantic":
-        _use_tta(config, resize, mirror=any(step["type"] == "RandomFlip" for step in augment))
-    use_test_data(config, data, "val", data.classes, options, [resize])
+    is_whole = task == "semantic" and not scale.tile
+    config.val_loss = True if is_whole else dict(pipeline=[crop, pack])
 
 
 def use_test_data(
@@ -50,31 +73,31 @@ def use_test_data(
     options: Mapping[str, Any],
     steps: list[Step],
 ) -> None:
-    """Test on a split of `data`. `steps` are those between loading and packing."""
+    """Test on a split of `data`. `steps` load and resize an image."""
     task = family_of(config).task
     labels, pack = _labels_and_packing(task)
-    config.test_pipeline = pipeline = [_LOAD_IMAGE, *steps, pack]
+    config.test_pipeline = pipeline = [*steps, pack]
     if task == "semantic":  # a detector's metric takes its labels from the dataset
-        pipeline = [_LOAD_IMAGE, *steps, labels, pack]
+        pipeline = [*steps, labels, pack]
         if tta := config.get("tta_pipeline"):
-            tta[0], tta[-1].transforms[-2] = _LOAD_IMAGE, [labels]
+            tta[0], tta[-1].transforms[-2] = steps[0], [labels]
     config.test_dataloader = _loader(task, data, split, classes, options, pipeline)
     config.test_dataloader.dataset.test_mode = True
     config.test_dataloader.num_workers = 2  # mmseg's own test.py needs a number
     config.test_evaluator = _evaluator(data)
 
 
-def _use_tta(config: Config, resize: Step, mirror: bool) -> None:
-    """The published protocol: six multiples of the test size, each also mirrored."""
+def _use_tta(config: Config, load: Step, resize: Step, flip: bool) -> None:
+    """The published protocol: six multiples of the test size, each also flipped."""
     labels, pack = _labels_and_packing("semantic")
     resizes = [
         resize | {"scale": tuple(int(side * ratio) for side in resize["scale"])}
         for ratio in _TTA_RATIOS
     ]
-    flips = [dict(type="RandomFlip", prob=prob) for prob in ([0.0, 1.0] if mirror else [0.0])]
+    flips = [dict(type="RandomFlip", prob=prob) for prob in ([0.0, 1.0] if flip else [0.0])]
     config.tta_model = dict(type="SegTTAModel")
     config.tta_pipeline = [
-        _LOAD_IMAGE,
+        load,
         dict(type="TestTimeAug", transforms=[resizes, flips, [labels], [pack]]),
     ]
 
@@ -82,8 +105,7 @@ def _use_tta(config: Config, resize: Step, mirror: bool) -> None:
 def _labels_and_packing(task: str) -> tuple[Step, Step]:
     if task == "semantic":
         return dict(type="swin_mm.LoadLabelMap"), dict(type="PackSegInputs")
-    labels = dict(type="LoadAnnotations", with_bbox=True, with_mask=task == "instance")
-    return labels, dict(type="PackDetInputs")
+    return {}, dict(type="PackDetInputs")
 
 
 def _loader(
@@ -102,6 +124,8 @@ def _loader(
         options=dict(options),
         pipeline=deepcopy(pipeline),
     )
+    if task == "semantic" and data.format == "masks" and not data.coding:
+        dataset["options"] = {**options, "mask_values": "objects"}
     sampler = dict(type="DefaultSampler", shuffle=False)
     return dict(batch_size=1, num_workers=None, sampler=sampler, dataset=dataset)
 

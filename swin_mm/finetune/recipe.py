@@ -8,6 +8,7 @@ import numpy as np
 from mmengine.config import Config
 
 from swin_mm.data import DatasetInfo
+from swin_mm.finetune.bands import fit_bands, use_bands
 from swin_mm.finetune.flips import flip_steps
 from swin_mm.finetune.pipelines import use_data
 from swin_mm.finetune.scale import choose_scale
@@ -30,6 +31,7 @@ def fine_tune(
     start: Mapping[str, Any] | None,
     epochs: int | None,
     size: int | None,
+    tile: int | str | None,
     batch_size: int,
     step_size: int,
     flip: str | None,
@@ -38,19 +40,21 @@ def fine_tune(
 
     A process takes `batch_size` images at a time, and an optimiser step `step_size` in all.
     """
-    images = data.splits["train"]
-    steps_per_epoch = math.ceil(len(images) / step_size)
-    epochs = epochs or int(np.clip(round(3000 / steps_per_epoch), 12, 100))
+    bands, scale = fit_bands(data), choose_scale(data, size, tile)
+    items = scale.items(data.splits["train"])
+    steps_per_epoch = math.ceil(items / step_size)
+    epochs = epochs or int(np.clip(round(3000 / steps_per_epoch), 3 if scale.tile else 12, 100))
     # Strong augmentation slows learning, and pays only once images are seen many times.
     strength = min(1.0, epochs / 30)
 
     for key in _OUTDATED:
         config.pop(key, None)
-    family, scale = family_of(config), choose_scale(data, size)
+    family = family_of(config)
     family.set_classes(len(data.classes))
     family.adapt(Plan(data, start, scale.size, *scale.objects(data)))
-    augment = scale.augmentation(strength) + flip_steps(data, flip)
-    use_data(config, data, options, resize=scale.resize, augment=augment, batch_size=batch_size)
+    use_bands(config.model, bands)
+    settings: dict[str, Any] = dict(scale=scale, bands=bands, strength=strength)
+    use_data(config, data, options, **settings, flips=flip_steps(data, flip), batch_size=batch_size)
     if "drop_path_rate" in config.model.backbone:
         config.model.backbone.drop_path_rate = round(0.2 * strength, 3)
 
@@ -59,14 +63,14 @@ def fine_tune(
     if step_size != batch_size:
         config.effective_batch_size = step_size
     # Validate about ten times, and for at most about a quarter of the time.
-    interval = max(math.ceil(epochs / 10), math.ceil(2 * len(data.splits["val"]) / len(images)))
+    interval = max(math.ceil(epochs / 10), math.ceil(2 * scale.items(data.splits["val"]) / items))
     config.train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=interval)
     config.log_processor = dict(by_epoch=True)
     config.default_hooks = dict(config.get("default_hooks", {})) | dict(
         checkpoint=dict(type="CheckpointHook", interval=interval),
         logger=dict(type="LoggerHook", interval=min(50, steps_per_epoch)),
     )
-    config.runner_type, config.val_loss = "swin_mm.Runner", True
+    config.runner_type, config.uncapped = "swin_mm.Runner", True
 
 
 def _set_schedule(config: Config, rates: Rates, steps: int, batch_size: int) -> None:

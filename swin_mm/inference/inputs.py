@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES, is_signed
+from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES, Source
+from swin_mm.data.signature import is_signed
 from swin_mm.errors import is_barred
-
-Source = str | os.PathLike[str] | Image.Image | np.ndarray
 
 
 class File(NamedTuple):

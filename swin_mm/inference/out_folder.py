@@ -4,16 +4,19 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from swin_mm.data.images import is_signed, probe_image, refuse_unsigned
+from swin_mm.data.images import probe_image
+from swin_mm.data.signature import is_signed, refuse_unsigned
 from swin_mm.errors import UserError, some
 from swin_mm.files import atomic_write, digest, file_digest
+from swin_mm.inference import tables
 from swin_mm.inference.inputs import File
 from swin_mm.inference.results import LabelMap, Result
+from swin_mm.visuals.overlay import Parts
 
 _INDEX, _DETECTIONS, _PICTURE = ".inputs.json", "predictions.json", ".overlay.jpg"
 _MAX_STEM_BYTES = 200  # file systems take names of 255
@@ -45,30 +48,44 @@ class OutFolder:
                 if path.exists() and path.resolve() in inputs:
                     raise self._refusal(f"{path} would be overwritten, and it is an input")
                 refuse_unsigned(path, "--out")
+        self.tables = [tables.COUNTS] if semantic else [*tables.COLUMNS]
+        for path in filter(tables.is_foreign, map(out.joinpath, self.tables)):
+            raise self._refusal(f"{path} would be overwritten, and swin_mm did not write it so")
         self._refuse_leftovers()
 
     @contextmanager
-    def writing(self, min_score: float) -> Iterator[Callable[[Result], None]]:
-        """Gives a function that saves a result. predictions.json changes only at the end."""
+    def writing(self, min_score: float | None, draw: Parts) -> Iterator[Callable[[Result], None]]:
+        """Gives a function that saves a result. Tables and predictions.json change last."""
         done: dict[str, _Entry] = {}
+        redone: set[str] = set()
 
         def write(result: Result) -> None:
             assert result.path is not None
-            entry = self.entries[result.path]
+            entry, content = self.entries[result.path], file_digest(result.path)
             picture, mask = self._outputs(entry.stem)
             if isinstance(result, LabelMap):
                 result.save_ids(mask)
                 result.save(picture)
             elif append:
                 append(result.to_coco(image_id=entry.image_id, file_name=entry.file_name))
-                result.save(picture, min_score)
-            done[entry.stem] = replace(entry, content=file_digest(result.path), model=self.model)
+                result.save(picture, min_score, draw)
+                result = result.confident(min_score)
+            for name, rows in tables.rows_of(result, entry.file_name, None).items():
+                add_rows[name](rows)
+            done[entry.stem] = replace(entry, content=content, model=self.model)
+            redone.add(entry.file_name)
 
         begun = {entry.stem: entry for entry in self.entries.values()}
         self._write_index(self.earlier | begun)
-        with nullcontext() if self.semantic else _json_list(self.out / _DETECTIONS) as append:
+        with ExitStack() as stack:
+            append = (
+                None if self.semantic else stack.enter_context(_json_list(self.out / _DETECTIONS))
+            )
+            add_rows = {
+                name: stack.enter_context(tables.table(self.out / name, redone))
+                for name in self.tables
+            }
             yield write
-            redone = {entry.file_name for entry in done.values()}
             if append:
                 append([found for found in self.detections if found["file_name"] not in redone])
         self._write_index(self.earlier | done)

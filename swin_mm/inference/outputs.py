@@ -14,7 +14,7 @@ from swin_mm.inference.inputs import File, as_iterable, find_files, nothing_in
 from swin_mm.inference.loading import ModelName
 from swin_mm.inference.out_folder import OutFolder
 from swin_mm.inference.predictor import Predictor, is_huge
-from swin_mm.inference.results import MIN_SCORE
+from swin_mm.visuals.overlay import Parts, parse_parts
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -28,13 +28,17 @@ def predict(
     tile: int | str | None = None,
     device: str | None = None,
     amp: bool = False,
-    min_score: float = MIN_SCORE,
+    min_score: float | None = None,
+    draw: Parts = None,
 ) -> list[str]:
-    """Write a picture per image, and `predictions.json` or `masks/<stem>.png`, into `out`.
+    """Write overlays, counts, and `predictions.json` or `masks/<stem>.png` into `out`.
 
     Returns one message, already printed, for each input that could not be done; the rest are.
-    `min_score` hides weak instances from the pictures only.
+    `min_score`, by default the checkpoint's, applies to all but `predictions.json`.
     """
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise UserError(f"--min-score is from 0 to 1, not {min_score}.")
+    draw = draw and sorted(parse_parts(draw))
     out = Path(out).expanduser()
     files, failures = _gather(inputs)
     predictor = Predictor(checkpoint, model, tile=tile, device=device, amp=amp)
@@ -44,12 +48,14 @@ def predict(
             folder = OutFolder(out, files, predictor.identity, predictor.task == "semantic")
             for failure in failures:
                 print(f"error: {failure}", file=sys.stderr)
-            return failures + _fill(folder, predictor, min_score)
+            return failures + _fill(folder, predictor, min_score, draw)
     except OSError as error:
         raise UserError(f"Cannot write into {out} ({error}). Choose another --out.") from error
 
 
-def _fill(folder: OutFolder, predictor: Predictor, min_score: float) -> list[str]:
+def _fill(
+    folder: OutFolder, predictor: Predictor, min_score: float | None, draw: Parts
+) -> list[str]:
     failures = []
 
     def skip(error: UserError) -> None:
@@ -58,7 +64,7 @@ def _fill(folder: OutFolder, predictor: Predictor, min_score: float) -> list[str
         progress.update()
 
     with (
-        folder.writing(min_score) as write,
+        folder.writing(min_score, draw) as write,
         tqdm(total=len(folder.entries), unit="image", desc="predict") as progress,
         ThreadPoolExecutor(1) as writer,
     ):

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from swin_mm.data import load_image
+from swin_mm import weights
+from swin_mm.data.bands import Pixels
+from swin_mm.data.images import Source, read_pixels
 from swin_mm.errors import UserError
 from swin_mm.files import digest, file_digest
-from swin_mm.inference.inputs import Source, as_iterable, find_files, is_many, nothing_in
+from swin_mm.inference.inputs import as_iterable, find_files, is_many, nothing_in
 from swin_mm.inference.loading import ModelName, resolve
 from swin_mm.inference.network import Network
 from swin_mm.inference.onnx.file import OnnxModel, is_onnx
 from swin_mm.inference.preprocessing import Pipeline, Prepared, use_tile
-from swin_mm.inference.results import Instances, LabelMap, Masks, Result
+from swin_mm.inference.results import MIN_SCORE, Instances, LabelMap, Masks, Result
 from swin_mm.models.building import build_model
 from swin_mm.models.devices import amp_dtype, autocast, choose_device
 from swin_mm.ops.conv import transpose_weights
@@ -33,9 +35,10 @@ class _Decoded(NamedTuple):
 class Predictor:
     """Predicts with a checkpoint, an ONNX file or a published model's name.
 
-    `model` is needed only for checkpoints that swin_mm did not save. With `tile`, images are not
-    resized but cut into overlapping squares of at most that side. Images are run one at a time,
-    since padding them to a common size would make each result depend on the others.
+    `model` is needed only for checkpoints that swin_mm did not save. `tile` is the side of the
+    overlapping squares that images are cut into, or "off"; by default, as in training. Images are
+    run one at a time, since padding them to a common size would make each result depend on the
+    others.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Predictor:
         self.palette = (
             meta.get("palette") if isinstance(meta.get("palette"), list | tuple) else None
         )
+        self.min_score = weights.min_score(contents) or MIN_SCORE
         self.identity = _identity(checkpoint, contents)
         self.pipeline, place = Pipeline(self.config), choose_device("cpu")
         if is_onnx(checkpoint):
@@ -115,13 +119,13 @@ class Predictor:
                     yield partial(_fail, UserError(nothing_in(source)))
                 continue
             try:  # copied now, because a video reader may reuse the object for its next frame
-                yield partial(self._decode, load_image(source).copy(), None)
+                yield partial(self._decode, _copied(read_pixels(source)), None)
             except UserError as error:
                 yield partial(_fail, error)
 
-    def _decode(self, source: Source, path: Path | None) -> _Decoded:
-        image = load_image(source)
-        return _Decoded(path, image, self.pipeline(image))
+    def _decode(self, source: Path | Pixels, path: Path | None) -> _Decoded:
+        pixels = source if isinstance(source, Pixels) else read_pixels(source)
+        return _Decoded(path, *self.pipeline(pixels))
 
     def _predict(self, decoded: _Decoded) -> Result:
         path, image, prepared = decoded
@@ -133,7 +137,14 @@ class Predictor:
             return LabelMap(labels=found, **common)
         boxes, scores, labels, crops = found
         masks = None if crops is None else Masks(crops, image.shape[:2])
-        return Instances(boxes=boxes, scores=scores, labels=labels, masks=masks, **common)
+        return Instances(
+            boxes=boxes,
+            scores=scores,
+            labels=labels,
+            masks=masks,
+            min_score=self.min_score,
+            **common,
+        )
 
 
 def _identity(source: str | Path, contents: dict[str, Any]) -> str:
@@ -142,6 +153,10 @@ def _identity(source: str | Path, contents: dict[str, Any]) -> str:
         return file_digest(source)
     samples = [tensor.flatten()[:64].tolist() for tensor in tensors.values()]
     return digest(repr((samples, list(contents["meta"]["dataset_meta"]["classes"]))).encode())
+
+
+def _copied(pixels: Pixels) -> Pixels:
+    return pixels._replace(values=pixels.values.copy())
 
 
 def _fail(error: UserError) -> _Decoded:

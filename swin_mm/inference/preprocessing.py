@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from mmcv.transforms import Resize
@@ -12,9 +11,10 @@ from mmengine.config import Config
 from mmengine.registry import TRANSFORMS, DefaultScope
 from torch import Tensor
 
-from swin_mm.config_parts import datasets_in, scored_dataset, type_name
+from swin_mm.config_parts import scored_dataset, type_name
+from swin_mm.data.bands import Pixels, check_bands, for_model, preview, to_rgb
 from swin_mm.errors import UserError
-from swin_mm.inference.tiling.grid import MIN_TILE
+from swin_mm.inference.tiling.grid import check_tile
 from swin_mm.models import family_of
 from swin_mm.ops.precision import constant
 
@@ -31,25 +31,37 @@ class Prepared(NamedTuple):
 
 
 class Converted:
-    """An RGB image whose parts become BGR as they are sliced, so that no whole copy is made."""
+    """An image whose parts become what the model reads as they are sliced, so none is copied."""
 
-    def __init__(self, image: np.ndarray) -> None:
-        self.image, self.shape = image, image.shape
+    def __init__(self, pixels: Pixels, bands: Mapping[str, Any] | None) -> None:
+        self.pixels, self.bands, self.shape = pixels, bands, pixels.values.shape
 
     def __getitem__(self, part: Any) -> np.ndarray:
-        return cv2.cvtColor(self.image[part], cv2.COLOR_RGB2BGR)
+        return for_model(self.pixels.part(part), self.bands)
 
 
 def use_tile(config: Config, tile: int | str | None) -> None:
-    """Follow `--tile`: a side, at the images' own resolution; "off"; or None for the config's."""
-    if tile is None:
-        return
-    if tile != "off" and not (type(tile) is int and tile >= MIN_TILE):
-        raise UserError(f"--tile is a side in pixels, {MIN_TILE} or more, or off, not {tile}.")
-    config.tile = None if tile == "off" else tile
-    pipelines = [each.get("pipeline") for each in datasets_in(config.get("test_dataloader"))]
-    for steps in filter(None, [*pipelines, _pipeline(config)] if config.tile else ()):
-        steps[:] = (step for step in steps if not re.search("Resize|Pad", type_name(step)))
+    """Follow `--tile`: a side in the image's pixels, "off", or None for the config's own."""
+    check_tile(tile)
+    if tile is not None:
+        config.tile = None if tile == "off" else tile
+
+
+def without_resizing(steps: list[Any]) -> list[Any]:
+    """A pipeline for tiles, each of which is resized by `zoom_of` alone."""
+    return [step for step in steps if not re.search("Resize|Pad", type_name(step))]
+
+
+def zoom_of(config: Config) -> float:
+    """The pipeline's fixed factor. One that fits images to a size leaves tiles as they are."""
+    steps = (step for step in _pipeline(config) if type_name(step) == "Resize")
+    factor = next(steps, {}).get("scale_factor")
+    return factor if isinstance(factor, int | float) else 1.0
+
+
+def pipeline_steps(config: Config) -> list[dict[str, Any]]:
+    """Those that change the image once it is loaded."""
+    return [dict(step) for step in _pipeline(config)[1:] if type_name(step) not in _LEAVE_THE_IMAGE]
 
 
 def only_resizes(config: Config) -> bool:
@@ -69,26 +81,31 @@ class Pipeline:
     def __init__(self, config: Config) -> None:
         if not (pipeline := _pipeline(config)):
             raise UserError("The config has no test pipeline. Give it a test_dataloader.")
-        loader, *rest = pipeline
+        loader = pipeline[0]
         if type_name(loader) not in _LOADERS or "color" not in loader.get("color_type", "color"):
             raise UserError(
                 f"Prediction reads colour images, but the test pipeline has {dict(loader)}. "
                 "Use `swin-mm test` for this model."
             )
-        self.as_float = loader.get("to_float32", False)
-        self.steps = [dict(step) for step in rest if type_name(step) not in _LEAVE_THE_IMAGE]
+        self.as_float, self.bands = loader.get("to_float32", False), loader.get("bands")
+        steps = pipeline_steps(config)
+        self.steps = without_resizing(steps) if config.get("tile") else steps
         scope = config.get("default_scope") or family_of(config).scope
         self._transforms = [_build(step, scope) for step in self.steps]
 
-    def __call__(self, image: np.ndarray) -> Prepared:
-        sample: dict[str, Any] = dict.fromkeys(("img_shape", "ori_shape"), image.shape[:2])
-        if not (self.steps or self.as_float):
-            return Prepared(Converted(image), sample)
-        pixels = Converted(image)[:]
-        sample["img"] = pixels.astype(np.float32) if self.as_float else pixels
-        for transform in self._transforms:
-            sample = transform(sample)
-        return Prepared(sample.pop("img"), sample)
+    def __call__(self, stored: Pixels) -> tuple[np.ndarray, Prepared]:
+        """The image as 8-bit RGB to draw on, and as the network takes it."""
+        if self.bands:
+            check_bands(stored, self.bands)
+        shown = preview(stored) if self.bands else to_rgb(stored)
+        pixels: Any = Converted(stored if self.bands else Pixels(shown, stored.name), self.bands)
+        sample: dict[str, Any] = dict.fromkeys(("img_shape", "ori_shape"), shown.shape[:2])
+        if self.steps or self.as_float:
+            sample["img"] = pixels[:].astype(np.float32) if self.as_float else pixels[:]
+            for transform in self._transforms:
+                sample = transform(sample)
+            pixels = sample.pop("img")
+        return shown, Prepared(pixels, sample)
 
 
 class Normaliser:
@@ -101,6 +118,7 @@ class Normaliser:
                 f"Prediction knows {', '.join(_PREPROCESSORS)}, but not {type_name(settings)}. "
                 "Use one of them, or `swin-mm test` for this model."
             )
+        self.channels = (model.get("backbone") or {}).get("in_channels", 3)
         self.rgb = bool(settings.get("bgr_to_rgb") or settings.get("rgb_to_bgr"))
         self.mean = list(settings.get("mean") or [0.0])
         self.std = list(settings.get("std") or [1.0])
@@ -112,14 +130,14 @@ class Normaliser:
     def __call__(self, image: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
         """(h, w, 3) BGR pixels -> the (1, 3, H, W) padded input of the network."""
         pixels = torch.from_numpy(image).permute(2, 0, 1).to(device, non_blocking=True)
-        _, height, width = pixels.shape
+        channels, height, width = pixels.shape
         size = [
             max(side + -side % self.divisor, least)
             for side, least in zip((height, width), self.min_size, strict=True)
         ]
-        out = pixels.new_full((1, 3, *size), self.pad_value, dtype=torch.float32)
+        out = pixels.new_full((1, channels, *size), self.pad_value, dtype=torch.float32)
         inside = out[0, :, :height, :width]
-        for channel in range(3):
+        for channel in range(channels):
             inside[channel] = pixels[2 - channel if self.rgb else channel]
         mean, std = (constant(part, out)[:, None, None] for part in (self.mean, self.std))
         inside.sub_(mean).div_(std)
@@ -128,7 +146,7 @@ class Normaliser:
     def describe(self) -> dict[str, Any]:
         """The settings, for another program."""
         return {
-            "channels": "RGB" if self.rgb else "BGR",
+            "channels": "RGB" if self.rgb else "BGR" if self.channels == 3 else "as stored",
             "mean": self.mean,
             "std": self.std,
             "pad_to_multiple": self.divisor,

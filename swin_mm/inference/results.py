@@ -8,13 +8,13 @@ from typing import Any, Self, overload
 import numpy as np
 from PIL import Image
 
-from swin_mm.data.images import save_signed
+from swin_mm.data.signature import save_signed
 from swin_mm.errors import UserError
 from swin_mm.models.detector import LazyCrop
 from swin_mm.ops.masks import MaskCrop, encode_mask
-from swin_mm.visuals.overlay import Palette, draw_instances, draw_label_map
+from swin_mm.visuals.overlay import Palette, Parts, draw_instances, draw_label_map
 
-MIN_SCORE = 0.3  # of the instances that a picture shows
+MIN_SCORE = 0.3  # for a checkpoint that has no threshold of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +74,7 @@ class Instances(_Result):
     scores: np.ndarray  # (N,) float32
     labels: np.ndarray  # (N,) int64, indices into `classes`
     masks: Masks | None  # None for a model without a mask head
+    min_score: float = MIN_SCORE  # the checkpoint's threshold, from which `draw` shows them
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -97,6 +98,17 @@ class Instances(_Result):
         """Each instance's class name."""
         return [self.classes[label] for label in self.labels]
 
+    @property
+    def areas(self) -> np.ndarray:
+        """(N,) pixels in each mask, or in each box for a model without masks."""
+        if self.masks is None:
+            return (self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1).round().astype(np.int64)
+        return np.array([np.count_nonzero(crop().pixels) for crop in self.masks.crops], np.int64)
+
+    def confident(self, min_score: float | None = None) -> Self:
+        """Those that score at least `min_score`, by default the checkpoint's threshold."""
+        return self[self.scores >= (self.min_score if min_score is None else min_score)]
+
     def to_coco(self, **extra: Any) -> list[dict[str, Any]]:
         """Entries of a COCO results list, each beginning with `extra` (`image_id=7`, say)."""
         entries = []
@@ -112,9 +124,9 @@ class Instances(_Result):
             )
         return entries
 
-    def draw(self, min_score: float = MIN_SCORE) -> Image.Image:
-        """The image with the instances that score at least `min_score`."""
-        shown = self[self.scores >= min_score]
+    def draw(self, min_score: float | None = None, draw: Parts = None) -> Image.Image:
+        """The image with the `confident` instances. `draw` names what to show of them."""
+        shown = self.confident(min_score)
         return draw_instances(
             self.image,
             shown.boxes,
@@ -123,11 +135,12 @@ class Instances(_Result):
             masks=None if shown.masks is None else shown.masks.crops,
             scores=shown.scores,
             palette=self.palette,
+            parts=draw,
         )
 
-    def save(self, path: str | Path, min_score: float = MIN_SCORE) -> None:
+    def save(self, path: str | Path, min_score: float | None = None, draw: Parts = None) -> None:
         """Write `draw`'s picture."""
-        _save(self.draw(min_score), Path(path), self.path)
+        _save(self.draw(min_score, draw), Path(path), self.path)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -140,6 +153,12 @@ class LabelMap(_Result):
     def ids(self) -> np.ndarray:
         """(H, W): the dataset's own class ids, as its label files hold them."""
         return np.array(self.class_ids, dtype=np.min_scalar_type(max(self.class_ids)))[self.labels]
+
+    @property
+    def areas(self) -> np.ndarray:
+        """(classes,) pixels of each class."""
+        strips = np.array_split(self.labels, self.labels.size // (1 << 22) + 1)
+        return sum(np.bincount(strip.ravel(), minlength=len(self.classes)) for strip in strips)  # type: ignore[return-value]
 
     def mask(self, name: str) -> np.ndarray:
         """(H, W) boolean: the pixels of one class."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from swin_mm.config_parts import each, type_name
 from swin_mm.models.family import ClassLayer, Family, Graph, Task
-from swin_mm.ops.masks import MaskCrop, crop_of, paste_masks
+from swin_mm.ops.masks import MaskCrop, paste_masks
+from swin_mm.ops.rle import crop_of
 from swin_mm.registry import FAMILIES
 
 type LazyCrop = Callable[[], MaskCrop]
@@ -63,6 +64,10 @@ class Detector(Family):
     @property
     def min_score(self) -> float:
         return self.test_cfg.get("score_thr", 0.0)
+
+    @property
+    def max_objects(self) -> int:
+        return self.test_cfg.get("max_per_img", 100)
 
     @property
     def nms_iou(self) -> float:

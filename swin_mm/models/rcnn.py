@@ -52,7 +52,7 @@ class RCNN(Detector):
             stage.sampler.num = int(np.clip(16 * plan.usual, 128, 512))
         for proposals in (model.train_cfg.rpn_proposal, model.test_cfg.rpn):
             proposals.update(nms_pre=max(1000, 8 * plan.most), max_per_img=max(300, 4 * plan.most))
-        model.test_cfg.rcnn.max_per_img = max(100, math.ceil(1.5 * plan.most))
+        model.test_cfg.rcnn.max_per_img = max(100, 2 * plan.most)
 
     def rates(self, pretrained: bool) -> Rates:
         last_layers = dict.fromkeys(("rpn_cls", "rpn_reg", "fc_cls", "fc_reg"), 0.0)

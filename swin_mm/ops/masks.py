@@ -1,24 +1,17 @@
-"""Instance masks, pasted and encoded inside their boxes rather than on the whole image."""
+"""Instance masks, pasted inside their boxes rather than on the whole image."""
 
 from collections.abc import Sequence
 from math import ceil, floor, prod
-from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import torch
-from pycocotools import mask as coco_mask
 from torch import Tensor
 
+from swin_mm.ops.rle import MaskCrop, encode_mask
+
+__all__ = ["MaskCrop", "encode_mask", "paste_masks", "whole_masks"]
+
 _STRIP, _GPU_STRIP = 1 << 20, 1 << 25  # probabilities held at a time while masks are pasted
-
-
-class MaskCrop(NamedTuple):
-    """The part of an image's mask outside which it is empty."""
-
-    left: int
-    top: int
-    pixels: np.ndarray  # (h, w) bool
 
 
 def _weights(pixels: Tensor, low: Tensor | float, high: Tensor | float, cells: int) -> Tensor:
@@ -94,24 +87,3 @@ def _paste_everywhere(
         for out, rows, columns in zip(*parts, strict=True):
             out.copy_(_cut(rows @ columns, threshold))
     return masks
-
-
-def crop_of(mask: np.ndarray) -> MaskCrop:
-    """The part of a whole (H, W) boolean mask that holds all of its pixels."""
-    left, top, width, height = cv2.boundingRect(np.ascontiguousarray(mask).view(np.uint8))
-    return MaskCrop(left, top, mask[top : top + height, left : left + width].copy())
-
-
-def encode_mask(crop: MaskCrop, size: Sequence[int]) -> dict[str, Any]:
-    """COCO's compressed run lengths of the whole image's mask, ready for JSON."""
-    left, top, pixels = crop
-    height, width = map(int, size)
-    # Runs go down the columns. With an empty pixel at both ends of each, changes come in pairs.
-    columns = np.zeros((pixels.shape[1], pixels.shape[0] + 2), bool)
-    columns[:, 1:-1] = pixels.T
-    x, y = np.divmod(np.flatnonzero(columns[:, 1:] != columns[:, :-1]), pixels.shape[0] + 1)
-    changes, repeats = np.unique((left + x) * height + top + y, return_counts=True)
-    # A run that ends one column and starts the next is one run; none starts past the last pixel.
-    changes = changes[(repeats == 1) & (changes < height * width)]
-    runs = {"size": [height, width], "counts": np.diff(changes, prepend=0, append=height * width)}
-    return runs | {"counts": coco_mask.frPyObjects(runs, height, width)["counts"].decode()}

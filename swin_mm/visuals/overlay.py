@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from swin_mm.errors import UserError
 from swin_mm.palette import Palette, class_colours
 
 # A full-image boolean array, or a crop of one: (left, top, boolean array).
@@ -18,8 +19,18 @@ Mask = np.ndarray | tuple[int, int, np.ndarray]
 # A picture has its image's size, unless the longer side is outside this range.
 MIN_SIDE, MAX_SIDE = 480, 16384
 OPACITY = 0.5
+PARTS = "masks", "boxes", "names", "scores"
+type Parts = str | Sequence[str] | None
+_CROWD = 40  # objects, beyond which boxes and captions would hide the image
 _MIN_FONT = 12
 _STRIP_ROWS = 512
+
+
+def parse_parts(parts: str | Sequence[str]) -> set[str]:
+    names = {name.strip() for name in (parts.split(",") if isinstance(parts, str) else parts)}
+    if not names or not names <= {*PARTS}:
+        raise UserError(f"--draw takes some of {','.join(PARTS)}, not {parts!r}.")
+    return names
 
 
 def draw_instances(
@@ -31,9 +42,11 @@ def draw_instances(
     masks: Sequence[Mask | Callable[[], Mask] | None] | None = None,
     scores: np.ndarray | Sequence[float] | None = None,
     palette: Palette | None = None,
+    parts: Parts = None,
 ) -> Image.Image:
     """Draw xyxy boxes, their masks and a caption each on a copy of an RGB image.
 
+    `parts` chooses among those. By default a crowd gets only outlines, of masks if it has them.
     A mask may be given as a function that makes it, so that only one is in memory at a time.
     """
     canvas, zoom = _canvas(image)
@@ -44,30 +57,39 @@ def draw_instances(
     font_sizes = (extents / 7).clip(_MIN_FONT, _font_size(canvas)).round().astype(int).tolist()
     order = np.argsort(-extents).tolist()  # small objects end up on top
 
+    is_crowd = parts is None and len(order) > _CROWD
+    shown = (
+        {"boxes" if masks is None else "masks"}
+        if is_crowd
+        else parse_parts(PARTS if parts is None else parts)
+    )
+
     for i in order:
-        if masks is not None and (mask := masks[i]) is not None:
+        if masks is not None and "masks" in shown and (mask := masks[i]) is not None:
             mask = mask() if callable(mask) else mask
-            _paint_mask(canvas, mask, zoom, colours[labels[i]], max(1, font_sizes[i] // 12))
+            _paint_mask(
+                canvas, mask, zoom, colours[labels[i]], max(1, font_sizes[i] // 12), is_crowd
+            )
 
     picture = Image.fromarray(canvas)
     pen = ImageDraw.Draw(picture)
-    for i in order:
+    for i in order if "boxes" in shown else ():
         left, right = sorted(corners[i, 0::2])
         top, bottom = sorted(corners[i, 1::2])
         pen.rectangle(
-            (left, top, right, bottom), outline=colours[labels[i]], width=font_sizes[i] // 6
+            (left, top, right, bottom),
+            outline=colours[labels[i]],
+            width=font_sizes[i] // (12 if is_crowd else 6),
         )
 
-    # In a crowd, the best instances get captions and the rest keep only their outlines.
+    # Where captions would collide, the best instances get them.
     taken = np.empty((0, 4))
     for i in order if scores is None else np.argsort(scores)[::-1].tolist():
-        text = classes[labels[i]]
-        if scores is not None:
-            text = (
-                f"{text} {scores[i]:.2f}"
-                if len(classes) > 1 or not len(taken)
-                else f"{scores[i]:.2f}"
-            )
+        has_score = scores is not None and "scores" in shown
+        is_named = "names" in shown and (len(classes) > 1 or not (has_score and len(taken)))
+        words = [classes[labels[i]]] * is_named + ([f"{scores[i]:.2f}"] if has_score else [])  # type: ignore[index]
+        if not (text := " ".join(words)):
+            continue
         font, margin = font_of(font_sizes[i]), font_sizes[i] / 4
         size = font.getlength(text) + 2 * margin, font_sizes[i] + margin
         place = _place_caption(corners[i], size, picture.size, taken)
@@ -157,9 +179,12 @@ def _percent(share: float) -> str:
 
 
 def _paint_mask(
-    canvas: np.ndarray, mask: Mask, zoom: float, colour: tuple[int, ...], line: int
+    canvas: np.ndarray, mask: Mask, zoom: float, colour: tuple[int, ...], line: int, bare: bool
 ) -> None:
-    """Tint a mask and outline it in white, which tells touching objects of one class apart."""
+    """Tint a mask and outline it in white, which tells touching objects of one class apart.
+
+    A `bare` one gets an outline in its colour alone.
+    """
     x, y, pixels = (0, 0, mask) if isinstance(mask, np.ndarray) else mask
     left, top = round(x * zoom), round(y * zoom)
     region = canvas[
@@ -172,11 +197,12 @@ def _paint_mask(
     )
     # One affine map of the channels: (1 - opacity) * pixel + opacity * colour.
     blend = np.column_stack([np.eye(3) * (1 - OPACITY), np.multiply(colour, OPACITY)])
-    cv2.copyTo(cv2.transform(region, blend), inside, region)
+    if not bare:
+        cv2.copyTo(cv2.transform(region, blend), inside, region)
     outlines, _ = cv2.findContours(
         inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(left, top)
     )
-    cv2.drawContours(canvas, outlines, -1, (255, 255, 255), line)
+    cv2.drawContours(canvas, outlines, -1, colour if bare else (255, 255, 255), line)
 
 
 def _place_caption(

@@ -125,6 +125,8 @@ def _detection(details: dict[str, Any], metrics: dict[str, Any]) -> dict[str, An
             )
         ],
         worst_score="F1",
+        threshold=details.get("threshold"),
+        counts=list(zip(details["classes"], details.get("counts", ()), strict=False)),
     )
 
 
@@ -149,7 +151,7 @@ def _comparison(entry: dict[str, Any], details: dict[str, Any]) -> dict[str, Any
     """One image with its labels and with its predictions."""
     result = dict(name=Path(entry["path"] or "").name, score=entry["score"], pictures=[])
     try:
-        small = Thumbnail(entry["path"] or "")
+        small = Thumbnail(entry["path"] or "", entry.get("region"))
     except UserError:  # the scores stand even if the image has gone
         return result
     for side in (entry["truth"], entry["prediction"]):

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from swin_mm.data import DatasetInfo, Sample
-from swin_mm.data.images import refuse_unsigned, save_signed
+from swin_mm.data.signature import refuse_unsigned, save_signed
 from swin_mm.errors import UserError
 from swin_mm.visuals.overlay import MIN_SIDE, draw_instances, draw_label_map, font_of
 from swin_mm.visuals.thumbnails import Thumbnail
@@ -55,7 +55,7 @@ def choose_samples(samples: list[Sample], count: int) -> list[Sample]:
 
 
 def _tile(description: DatasetInfo, sample: Sample, split: str) -> Image.Image:
-    small = Thumbnail(sample.path)
+    small = Thumbnail(sample.path, sample.part and sample.part[0])
     classes, palette = description.classes, description.palette
     if description.task == "semantic":
         labels = description.label_map(sample)

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from swin_mm.config_parts import datasets_in
 from swin_mm.errors import UserError
 from swin_mm.weights.download import fetch
 from swin_mm.weights.unpickle import open_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "module", "state_dict_ema", "model_ema")
 
 Source = str | os.PathLike[str]
@@ -100,7 +101,27 @@ def stamp_of(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
             f"{name_of(checkpoint)} is in checkpoint format {version}, and this swin_mm reads up "
             f"to {FORMAT_VERSION}. Upgrade swin_mm."
         )
+    if version == 1 and isinstance(found.get("config"), dict):
+        _from_format_1(found["config"])
     return found
+
+
+def _from_format_1(config: dict[str, Any]) -> None:
+    """Say what format 1 left unsaid. Without `bands`, each image is scaled by its own values."""
+    loaders = (config.get(f"{split}_dataloader") for split in ("val", "test"))
+    for dataset in (
+        one for loader in loaders if isinstance(loader, dict) for one in datasets_in(loader)
+    ):
+        if dataset.get("type") == "swin_mm.SemanticDataset":
+            dataset["options"] = {"mask_values": "classes", **(dataset.get("options") or {})}
+        elif dataset.get("type") == "swin_mm.InstanceDataset":
+            config.setdefault("uncapped", True)
+
+
+def min_score(checkpoint: Mapping[str, Any]) -> float | None:
+    """The score from which a detector's objects had their best F1 in validation, if it is known."""
+    value = checkpoint.get("meta", {}).get("min_score")
+    return value if isinstance(value, float) and 0 <= value <= 1 else None
 
 
 def dataset_meta(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

@@ -109,8 +109,7 @@ def _vet(stored: dict[str, Any]) -> dict[str, Any]:
     for key in ("test_pipeline", "tta_pipeline"):
         if stored.get(key):
             config[key] = vetter.part(stored[key], key, ("TRANSFORMS",))
-    if type(stored.get("tile")) is int:
-        config["tile"] = stored["tile"]
+    config |= {key: stored[key] for key in ("tile", "uncapped") if isinstance(stored.get(key), int)}
     if stored.get("runner_type") == "swin_mm.Runner":
         config["runner_type"] = "swin_mm.Runner"
     if re.fullmatch(r"[\w/]+", str(stored.get("best_metric") or "")):

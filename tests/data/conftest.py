@@ -9,7 +9,8 @@ from PIL import Image
 
 import swin_mm  # noqa: F401
 from swin_mm.data.datasets import InstanceDataset, LoadImage, LoadLabelMap, SemanticDataset
-from swin_mm.evaluation.iou import CocoMetric, IoUMetric
+from swin_mm.evaluation.coco import CocoMetric
+from swin_mm.evaluation.iou import IoUMetric
 
 QUICK = {"serialize_data": False}  # serialising ends in a full garbage collection
 

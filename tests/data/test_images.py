@@ -64,7 +64,9 @@ def test_a_narrow_band_of_values_is_stretched():
 
 
 def test_other_band_counts_are_refused_by_name(tmp_path):
-    Image.fromarray(RGB).convert("RGBX").save(tmp_path / "infrared.tif")
+    Image.frombytes("RGBX", (20, 12), RGB[..., [0, 1, 2, 0]].tobytes()).save(
+        tmp_path / "infrared.tif"
+    )
     with pytest.raises(UserError, match=r"infrared\.tif has 4 bands"):
         load_image(tmp_path / "infrared.tif")
     Image.fromarray(RGB).save(path := tmp_path / "eight.tif")

@@ -3,8 +3,10 @@ from functools import partial
 import cv2
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torchvision.ops import box_iou
 
 from swin_mm.inference.results import Masks
 from swin_mm.inference.tiling.instances import detect_in_tiles
@@ -58,14 +60,14 @@ def test_neighbours_with_like_boxes_are_told_apart_by_their_masks():
 
 
 def test_pieces_of_different_classes_are_not_joined():
-    scene, labels = np.zeros((64, 224), np.uint8), iter((0, 1))
+    scene = np.zeros((64, 224), np.uint8)
     scene[10:50, 10:210] = 1
-    found = detect_in_tiles(
-        lambda tile: perfect(tile.of(scene), label=lambda _: next(labels)),
-        scene.shape[:2],
-        128,
-        0.5,
-    )
+
+    def detect(tile):
+        seen = tile.of(scene) * (tile.right - tile.left <= 128)
+        return perfect(seen, label=lambda _: int(tile.left > 0))
+
+    found = detect_in_tiles(detect, scene.shape[:2], 128, 0.5)
     assert sorted(found.boxes.tolist()) == [[10, 10, 128, 50], [96, 10, 210, 50]]
 
 
@@ -81,3 +83,27 @@ def test_a_scrap_at_an_edge_is_dropped_if_the_next_tile_sees_nothing_there():
 @pytest.mark.parametrize("masks", [True, False])
 def test_an_empty_scene(masks):
     assert_recovered(np.zeros((200, 200), np.uint8), 64, masks=masks)
+
+
+def test_long_thin_objects_are_joined_from_boxes_alone():
+    """Boxes of lines that nearly touch can be told apart in two ways, so a rare one is lost."""
+    ious = []
+    for seed in range(12):
+        random, scene = np.random.default_rng(seed), np.zeros((600, 600), np.uint8)
+        for value in range(1, 30):
+            start = random.integers(0, 600, 2)
+            ends = start.tolist(), (start + random.integers(-250, 250, 2)).clip(0, 599).tolist()
+            if not scene[cv2.line(np.zeros_like(scene), *ends, 1, 5) > 0].any():
+                cv2.line(scene, *ends, value, 3)
+        found = detect_in_tiles(lambda t, s=scene: perfect(t.of(s), False), scene.shape, 128, 0.99)
+        pairs = box_iou(torch.tensor(perfect(scene).boxes), torch.tensor(found.boxes))
+        ious += [*pairs.amax(0), *pairs.amax(1)]
+    assert np.mean(np.array(ious) > 0.9) > 0.99
+
+
+def test_an_object_is_whole_though_the_tiles_inside_it_see_nothing():
+    scene = cv2.circle(np.zeros((500, 500), np.uint8), (250, 250), 230, 1, -1)
+    found = detect_in_tiles(
+        lambda tile: perfect(tile.of(scene) * (not tile.of(scene).all())), (500, 500), 128, 0.5
+    )
+    assert np.array_equal(Masks(found.crops, scene.shape), [scene > 0])

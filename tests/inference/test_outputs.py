@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pycocotools import mask as coco_mask
 
 from swin_mm.data import images, read_dataset
 from swin_mm.errors import UserError
@@ -39,7 +41,13 @@ def listing(folder):
 def test_a_detector_writes_pictures_and_coco_results(checkpoint, put, tmp_path):
     files = put("in/000012.jpg", "in/sub/7.PNG", "in/.hidden.png")
     assert predict(checkpoint(DETECTOR), [tmp_path / "in", files[0]], tmp_path / "out") == []
-    assert listing(tmp_path / "out") == ["000012.overlay.jpg", "7.overlay.jpg", "predictions.json"]
+    assert listing(tmp_path / "out") == [
+        "000012.overlay.jpg",
+        "7.overlay.jpg",
+        "counts.csv",
+        "objects.csv",
+        "predictions.json",
+    ]
     first, second = Predictor(checkpoint(DETECTOR))(files[:2])
     expected = first.to_coco(image_id=12, file_name="000012.jpg") + second.to_coco(
         image_id=7, file_name="sub/7.PNG"
@@ -50,7 +58,11 @@ def test_a_detector_writes_pictures_and_coco_results(checkpoint, put, tmp_path):
 def test_a_segmentor_writes_the_datasets_ids(checkpoint, put, tmp_path):
     (file,) = put("scan [1].v2.png")
     predict(checkpoint(SEGMENTOR), file, tmp_path / "out")
-    assert listing(tmp_path / "out") == ["masks/scan [1].v2.png", "scan [1].v2.overlay.jpg"]
+    assert listing(tmp_path / "out") == [
+        "counts.csv",
+        "masks/scan [1].v2.png",
+        "scan [1].v2.overlay.jpg",
+    ]
     labels = Predictor(checkpoint(SEGMENTOR))(file).labels
     assert np.array_equal(
         Image.open(tmp_path / "out/masks/scan [1].v2.png"), np.choose(labels, (3, 7, 200))
@@ -82,7 +94,7 @@ def test_bad_inputs_are_named_and_the_rest_are_done(checkpoint, put, tmp_path, c
     )
     for failure, name in zip(failures, ("gone.jpg", "*.tif", "cut.jpg", "huge.png"), strict=True):
         assert name in failure and failure in printed
-    assert listing(tmp_path / "out") == ["good.overlay.jpg", "masks/good.png"]
+    assert listing(tmp_path / "out") == ["counts.csv", "good.overlay.jpg", "masks/good.png"]
 
 
 def test_no_image_at_all_is_refused_before_the_model_is_read(tmp_path):
@@ -95,7 +107,7 @@ def test_predicting_twice_into_the_input_folder_changes_no_input(checkpoint, put
     for _ in range(2):
         predict(checkpoint(SEGMENTOR), tmp_path, tmp_path)
     assert {file: file.read_bytes() for file in before} == before
-    assert len(listing(tmp_path)) == 6
+    assert len(listing(tmp_path)) == 7
     with pytest.raises(UserError, match="it is an input"):
         (tmp_path / ".inputs.json").unlink()
         predict(checkpoint(SEGMENTOR), tmp_path / "masks/x.png", tmp_path)
@@ -119,7 +131,7 @@ def test_what_lies_in_a_folder_that_cannot_be_entered_is_named(checkpoint, put, 
     bar(tmp_path / "in/shut")
     inputs = [tmp_path / "in", tmp_path / "in/shut/deeper/c.png"]
     failures = predict(checkpoint(SEGMENTOR), inputs, tmp_path / "out")
-    assert listing(tmp_path / "out") == ["a.overlay.jpg", "masks/a.png"]
+    assert listing(tmp_path / "out") == ["a.overlay.jpg", "counts.csv", "masks/a.png"]
     for name, failure in zip(("b.png", "deeper", "c.png"), failures, strict=True):
         assert name in failure and "Permission denied" in failure
 
@@ -267,3 +279,49 @@ def test_predictions_inside_a_dataset_are_not_its_labels(checkpoint, put, tmp_pa
         )
     splits = read_dataset(tmp_path / "data").splits.values()
     assert [s.mask_path.parent for own in splits for s in own] == [tmp_path / "data/masks"] * 3
+
+
+def table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_tables_hold_the_objects_from_the_checkpoints_threshold(checkpoint, put, tmp_path):
+    files, saved = put("=1+1.png", "b.png"), torch.load(checkpoint(DETECTOR), weights_only=True)
+    saved["meta"]["min_score"] = threshold = float(
+        Predictor(checkpoint(DETECTOR))(files[0]).scores[4]
+    )
+    torch.save(saved, tmp_path / "m.pth")
+    for least in (None, 0.0, 1.0):
+        predict(tmp_path / "m.pth", files, tmp_path / "out", min_score=least)
+        entries = json.loads((tmp_path / "out/predictions.json").read_text())
+        assert len(entries) == 24
+        kept = [
+            (
+                e["file_name"].replace("=", "'="),
+                e["category_name"],
+                coco_mask.area(e["segmentation"]),
+            )
+            for e in entries
+            if e["score"] >= (threshold if least is None else least)
+        ]
+        objects = table(tmp_path / "out/objects.csv")
+        assert [(row["file_name"], row["class"], int(row["area"])) for row in objects] == kept
+        counts = table(tmp_path / "out/counts.csv")
+        assert len(counts) == 2 * 3
+        for row in counts:
+            areas = [area for *key, area in kept if key == [row["file_name"], row["class"]]]
+            assert (int(row["count"]), int(row["area"])) == (len(areas), sum(areas))
+
+
+def test_a_segmentors_table_holds_areas(checkpoint, put, tmp_path):
+    predict(checkpoint(SEGMENTOR), put("a.png"), tmp_path / "out")
+    ids = np.array(Image.open(tmp_path / "out/masks/a.png"))
+    rows = [(row["count"], int(row["area"])) for row in table(tmp_path / "out/counts.csv")]
+    assert rows == [("", (ids == value).sum()) for value in (3, 7, 200)]
+
+
+def test_someone_elses_table_is_not_overwritten(checkpoint, put, tmp_path):
+    (tmp_path / "counts.csv").write_text("mine\n")
+    with pytest.raises(UserError, match=r"counts\.csv would be overwritten"):
+        predict(checkpoint(SEGMENTOR), put("a.png"), tmp_path)

@@ -7,7 +7,8 @@ from mmdet.models.roi_heads.mask_heads.fcn_mask_head import _do_paste_mask
 from pycocotools import mask as coco_mask
 
 from swin_mm.ops import masks
-from swin_mm.ops.masks import MaskCrop, crop_of, encode_mask, paste_masks, whole_masks
+from swin_mm.ops.masks import MaskCrop, encode_mask, paste_masks, whole_masks
+from swin_mm.ops.rle import crop_of, decode_mask
 
 SIZE = (61, 90)
 BOXES = [
@@ -63,3 +64,14 @@ def test_encodes_as_pycocotools_does(shape, margins, density):
     found = encode_mask(MaskCrop(margins[2], margins[0], pixels), image.shape)
     assert found == encode_mask(crop_of(image), image.shape)
     assert found == expected | {"counts": expected["counts"].decode()}
+
+
+@given(st.integers(0, 10_000), st.integers(1, 40), st.integers(1, 40), st.floats(0, 1))
+def test_run_lengths_decode_as_pycocotools_encodes_them(seed, height, width, share):
+    random, mask = np.random.default_rng(seed), np.zeros((height, width), np.uint8, order="F")
+    part = mask[random.integers(height) * (seed % 2) :, random.integers(width) :]
+    part[:] = random.random(part.shape) < share
+    rle, canvas = coco_mask.encode(mask), np.zeros_like(mask)
+    crop = decode_mask(rle | {"counts": rle["counts"].decode()})
+    crop.region(canvas)[:] = crop.pixels
+    assert np.array_equal(canvas, mask)

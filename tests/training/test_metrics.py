@@ -14,7 +14,8 @@ from pycocotools import mask as coco_mask
 import swin_mm  # noqa: F401
 from swin_mm.data.datasets import InstanceDataset
 from swin_mm.errors import UserError
-from swin_mm.evaluation.iou import CocoMetric, IoUMetric
+from swin_mm.evaluation.coco import CocoMetric
+from swin_mm.evaluation.iou import IoUMetric
 
 SIZE = (150, 170)
 

@@ -5,7 +5,7 @@ import torch
 
 from swin_mm.engine import launch
 from swin_mm.engine.launch import training_runner
-from swin_mm.engine.validation import labels_follow_resize, validation_loss
+from swin_mm.engine.validation import loss_pipeline, validation_loss
 from swin_mm.errors import UserError
 
 DETECTOR = "mask-rcnn_shuffle-t"
@@ -73,7 +73,7 @@ def test_validation_loss_fits_the_labels_to_the_resized_image(
     name, run_config, finished_run, tmp_path
 ):
     """The oracle is the stock pipeline that resizes the labels with the image."""
-    config = run_config(name, {"val_dataloader.dataset.indices": 2})
+    config = run_config(name, {"val_dataloader.dataset.indices": 2, "val_loss": True})
     dataset, losses = config.val_dataloader.dataset, []
     load, resize, labels, pack = dataset.pipeline
     resize.scale = (128, 96)
@@ -81,7 +81,7 @@ def test_validation_loss_fits_the_labels_to_the_resized_image(
         runner = training_runner(config, work_dir=tmp_path)
         runner.load_checkpoint(finished_run(name).folder / "last.pth")
         runner.model.eval()
-        losses.append(validation_loss(runner, labels_follow_resize(config.val_dataloader)))
+        losses.append(validation_loss(runner, loss_pipeline(config)))
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 

@@ -77,3 +77,17 @@ def test_captions_in_a_crowd_go_to_the_best_and_leave_the_object_visible():
     crowd = draw([0.4, 0.9, 0.5, 0.8, 0.6])
     assert np.array_equal(crowd, draw([0.9, 0.8]))
     assert (crowd[203:227, 303:327] == 100).all()
+
+
+def test_a_crowd_gets_outlines_alone_unless_more_is_asked_for():
+    corners = np.mgrid[10:630:30, 10:460:30].reshape(2, -1).T
+    boxes, masks = (
+        np.hstack([corners, corners + 20]),
+        [(*c, np.ones((20, 20), bool)) for c in corners],
+    )
+    arguments = GREY, boxes, [0] * len(boxes), "a"
+    picture = np.array(draw_instances(*arguments, masks=masks, palette=PALETTE))
+    assert {*map(tuple, picture.reshape(-1, 3).tolist())} == {(100, 100, 100), PALETTE[0]}
+    assert (picture != GREY).any(axis=2).sum() == len(boxes) * 4 * 19
+    tinted = draw_instances(*arguments, masks=masks, palette=PALETTE, parts="masks")
+    assert tinted.getpixel((20, 20)) == (150, 50, 50)

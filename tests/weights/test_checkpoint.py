@@ -24,6 +24,15 @@ def test_format_1_still_predicts(squares):
     assert (result.labels == truth).mean() > 0.9
 
 
+def test_format_1_scales_each_image_by_its_own_values_but_for_a_hot_pixel():
+    truth, predictor = np.kron([[0, 1], [1, 1]], np.ones((32, 32), int)), Predictor(FORMAT_1)
+    expected = predictor(np.where(truth, 220, 30).astype(np.uint8)).labels
+    frame = np.where(truth, 220 * 16, 30 * 16).astype(np.uint16)
+    frame[50, 50] = 65535
+    assert (predictor(frame).labels == expected).mean() > 0.99
+    assert predictor.tile is None and predictor.min_score == 0.3
+
+
 def test_format_1_opens_without_us():
     meta = torch.load(FORMAT_1, weights_only=True)["meta"]
     assert meta["swin_mm"]["format"] == 1
@@ -49,9 +58,9 @@ def test_a_stamp_opens_in_plain_torch(tmp_path):
     torch.save(checkpoint, tmp_path / "w.pth")
     config = {"a": 0.5, "b": [0, 1], "c": "x", "d": ([0, 1], "ReLU")}
     meta = torch.load(tmp_path / "w.pth", weights_only=True)["meta"]
-    assert meta == {"swin_mm": {"format": 1, "config": config}}
+    assert meta == {"swin_mm": {"format": 2, "config": config}}
 
 
 def test_a_later_format_asks_for_an_upgrade():
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
-        read_checkpoint({"state_dict": {"w": torch.ones(1)}, "meta": {"swin_mm": {"format": 2}}})
+    with pytest.raises(UserError, match=r"format 3.*Upgrade"):
+        read_checkpoint({"state_dict": {"w": torch.ones(1)}, "meta": {"swin_mm": {"format": 3}}})

@@ -15,6 +15,7 @@ from benchmarks.harness import Settings, Workload
 from benchmarks.models import DETECTION_SIZE, SEGMENTATION_SIZE
 from swin_mm.config_parts import scored_dataset
 from swin_mm.data import load_image
+from swin_mm.data.images import read_pixels
 from swin_mm.inference.loading import resolve
 from swin_mm.models import family_of
 
@@ -38,7 +39,7 @@ class FineTuned(Workload):
         )
         self.classes = len(self.predictor.classes)
         if name == "OpenVINO":
-            pixels = self.predictor.pipeline(self.image).pixels
+            pixels = self.predictor.pipeline(read_pixels(self.image))[1].pixels
             self.inputs = [self.predictor.network.normalise(pixels[:])]
             if not self.semantic:
                 extras = size, (1, 1), self.predictor.network.family.min_score

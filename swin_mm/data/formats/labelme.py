@@ -3,14 +3,13 @@
 import base64
 import io
 import math
-import posixpath
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from swin_mm.data.class_names import clean_name, find_class_table
-from swin_mm.data.folder import Folder, stem
+from swin_mm.data.folder import Folder
 from swin_mm.data.formats.coco import Record, declared_size
 from swin_mm.data.geometry import (
     Mask,
@@ -106,9 +105,7 @@ def _objects(
 def _locate(collector: Collector, name: str, content: Record) -> str | None:
     """The image of the same name, since renaming a pair leaves `imagePath` stale; then the rest."""
     folder, written = collector.folder, str(content["imagePath"])
-    twins = folder.by_stem.get(stem(name), [])
-    beside = [twin for twin in twins if posixpath.dirname(twin) == posixpath.dirname(name)]
-    if len(beside) == 1:
+    if len(beside := folder.namesakes(name)) == 1:
         return beside[0]
     if any(found != name for found in folder.find_images(written, name)):
         return collector.locate(written, name)

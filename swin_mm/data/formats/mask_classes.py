@@ -71,8 +71,8 @@ def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> DatasetInfo:
             folder.report("Classes that share a name, merged", entry.name)
     if len(merged) > IGNORE:
         raise UserError(
-            f"The masks have {len(merged):,} classes; the limit is {IGNORE}. If they hold object "
-            "ids, --mask-threshold 1 reads them as foreground and background."
+            f"The masks have {len(merged):,} classes; the limit is {IGNORE}. If each value is "
+            "one object, pass --mask-values objects."
         )
     ignored = {255, _VOC_VOID, options.ignore_value} - {255 if options.ignore_value == -1 else None}
     ignored |= {0} if _is_ade(scans) else set()

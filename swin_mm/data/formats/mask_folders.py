@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from functools import lru_cache
 from itertools import product
 
-from swin_mm.data.folder import Folder, stem, words
+from swin_mm.data.folder import Folder, fold, stem, words
 from swin_mm.data.formats.mask_classes import coded_counts, describe_classes
+from swin_mm.data.formats.mask_objects import describe_objects, holds_objects
 from swin_mm.data.info import IGNORE, DatasetInfo, Sample
 from swin_mm.data.instances import RESIZED, find_frames, misfit, refuse_if_mostly_resized
 from swin_mm.data.mask_files import MaskScan, scan_mask
@@ -81,73 +82,93 @@ def find_pairs(folder: Folder) -> dict[str, list[str]]:
             *([n for n in by_stem.get((base, None), ()) if _may_pair(n, mask)] for base in bases),
         )
         pairs[mask] = next(filter(None, tries), [])
+    if not any(pairs.values()):
+        pairs = {mask: _owner(mask, by_stem) for mask in pairs}
     return pairs if any(pairs.values()) else {}
 
 
+def _owner(mask: str, by_stem: dict[tuple[str, tuple[str, ...] | None], list[str]]) -> list[str]:
+    """The image of one object's file: named as a folder above it, or as it less its number."""
+    names = re.sub(r"[-_. ]\d+$", "", stem(mask)), *reversed(fold(mask).split("/")[:-1])
+    found = ([n for n in by_stem.get((name, None), ()) if _may_pair(n, mask)] for name in names)
+    return next(filter(None, found), [])
+
+
 def read_masks(folder: Folder, pairs: dict[str, list[str]]) -> DatasetInfo:
-    mask_of = _one_to_one(folder, pairs)
-    splits = split_by_folder(folder, mask_of)
+    masks_of = _by_image(folder, pairs)
+    splits = split_by_folder(folder, masks_of)
     samples: dict[str, list[Sample]] = {split: [] for split in splits.values()}
     scans: dict[str, MaskScan] = {}
-    owners: dict[str, Sample] = {}
-    folder.accounted.update(mask_of, mask_of.values())
-    readable = []
+    folder.accounted.update(masks_of, *masks_of.values())
+    readable, usable = [], []
     for image in splits:
         try:
-            scans[mask_of[image]] = scan = scan_mask(folder.root / mask_of[image])
+            for mask in masks_of[image]:
+                scans[mask] = scan_mask(folder.root / mask)
         except UserError as error:
-            folder.leave_unreadable(mask_of[image], error)
+            folder.leave_unreadable(mask, error)
             continue
         if info := folder.probe(image):
-            readable.append((image, info, scan.size))
+            readable.append((image, info, scans[mask].size))
     for (image, info, size), frame in zip(readable, find_frames(folder, readable), strict=True):
-        mask = mask_of[image]
-        if not frame:
+        mask = masks_of[image][-1]
+        if not frame or any(scans[other].size != size for other in masks_of[image]):
             folder.leave_out(RESIZED, image, f"(mask {mask}) {misfit(info, size)}")
             continue
         if frame.source != size:
             raise UserError(f"{mask} must cover {image}: pass --size-mismatch scale, not keep.")
-        sample = Sample(folder.root / image, info.width, info.height, fingerprint=info.fingerprint)
-        sample.mask_path, sample.mask_orientation = folder.root / mask, frame.orientation
-        owners[mask] = sample
-        samples[splits[image]].append(sample)
-    scans = {mask: scans[mask] for mask in owners}
-    refuse_if_mostly_resized(folder, len(scans))
+        samples[splits[image]].append(sample := Sample.of(folder.root / image, info))
+        usable.append((sample, masks_of[image], frame.orientation))
+    scans = {mask: scans[mask] for _, masks, _ in usable for mask in masks}
+    refuse_if_mostly_resized(folder, len(usable))
     if not scans:
         raise UserError(f"No image and mask can be used. {' '.join(folder.problems)}")
 
-    description = describe_classes(folder, scans)
-    description.splits, coding = samples, description.coding
-    assert coding is not None
-    for mask, sample in owners.items():
-        pixels: Counter[int] = Counter()
-        for code, count in coded_counts(scans[mask], coding.by_colour).items():
-            pixels[coding.labels[code]] += count
-        if pixels.total() != sample.width * sample.height:  # the mask is scaled
-            pixels = Counter(description.label_map(sample).tobytes())
-        del pixels[IGNORE]
-        sample.pixels = dict(pixels)
-        if not pixels:
-            folder.report("Masks with no labelled pixel", mask)
-    if len(samples) > 1 and not any(sample.pixels for sample in samples.get("test", ())):
+    are_objects = holds_objects(folder, [masks for _, masks, _ in usable], scans)
+    description = (describe_objects if are_objects else _describe_classes)(folder, usable, scans)
+    if len(samples) > 1 and not any(sample.labels for sample in samples.get("test", ())):
         samples.pop("test", None)  # benchmarks keep those labels to themselves
+    description.splits = samples
     return description
 
 
-def _one_to_one(folder: Folder, pairs: dict[str, list[str]]) -> dict[str, str]:
-    """The mask of each image, in the order of the images."""
-    mask_of: dict[str, str] = {}
+def _describe_classes(
+    folder: Folder, samples: list[tuple[Sample, list[str], int]], scans: dict[str, MaskScan]
+) -> DatasetInfo:
+    description = describe_classes(folder, scans)
+    coding = description.coding
+    assert coding is not None
+    for sample, (mask,), orientation in samples:
+        sample.mask_path, sample.mask_orientation = folder.root / mask, orientation
+        pixels: Counter[int] = Counter()
+        for code, count in coded_counts(scans[mask], coding.by_colour).items():
+            pixels[coding.labels[code]] += count
+        is_scaled = pixels.total() != sample.width * sample.height
+        del pixels[IGNORE]
+        sample.pixels = description.count_pixels(sample) if is_scaled else dict(pixels)
+        if not sample.pixels:
+            folder.report("Masks with no labelled pixel", mask)
+    return description
+
+
+def _by_image(folder: Folder, pairs: dict[str, list[str]]) -> dict[str, list[str]]:
+    """The masks of each image, in the order of the images. Several must lie in one folder."""
+    masks_of: dict[str, list[str]] = defaultdict(list)
     roles = {role_of(mask) for mask, images in pairs.items() if images}
     for mask, images in pairs.items():
         if not images:
             folder.leave_out("Masks with no image", mask, labelled=role_of(mask) in roles)
-        elif len(images) > 1:
+            continue
+        if len(images) > 1:
             raise UserError(f"{mask} could be the mask of {some(images)}. Move the others away.")
-        elif (other := mask_of.setdefault(images[0], mask)) != mask:
+        masks_of[images[0]].append(mask)
+        other = masks_of[images[0]][0]
+        is_apart = posixpath.dirname(other) != posixpath.dirname(mask)
+        if other != mask and (is_apart or stem(images[0]) in (stem(other), stem(mask))):
             raise UserError(
                 f"{images[0]} has two masks, {other} and {mask}. Choose with --annotations FOLDER."
             )
-    return dict(sorted(mask_of.items()))
+    return dict(sorted(masks_of.items()))
 
 
 def _image_stems(name: str) -> set[str]:

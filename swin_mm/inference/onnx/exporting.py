@@ -109,7 +109,9 @@ def export(checkpoint: str | Path, out: str | Path, *, model: ModelName | None =
 
 def _example(size: tuple[int, int], normalise: Normaliser, task: str) -> tuple[Tensor, ...]:
     """The graph's inputs for a picture of coloured blotches, with a `min_score` of 0."""
-    coarse = np.random.default_rng(size).integers(0, 256, (size[0] // 8, size[1] // 8, 3), np.uint8)
+    coarse = np.random.default_rng(size).integers(
+        0, 256, (size[0] // 8, size[1] // 8, normalise.channels), np.uint8
+    )
     image = normalise(cv2.resize(coarse, size[::-1]))
     if task == "semantic":
         return (image,)

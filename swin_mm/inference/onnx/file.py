@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from swin_mm import weights
 from swin_mm.errors import UserError, require_access
-from swin_mm.inference.preprocessing import Normaliser, Pipeline, only_resizes
+from swin_mm.inference.preprocessing import Normaliser, Pipeline, only_resizes, pipeline_steps
 from swin_mm.models import family_of
 from swin_mm.registry import MODELS
 
 _KEY = "swin_mm"
-_KEPT = "dataset_meta", "splits"  # of a checkpoint's `meta`
+_KEPT = "dataset_meta", "splits", "min_score"  # of a checkpoint's `meta`
 
 
 def is_onnx(path: str | Path) -> bool:
@@ -48,8 +48,11 @@ def describe(path: Path, config: Config, source: Mapping[str, Any]) -> None:
         "task": family_of(config).task,
         "classes": dataset_meta["classes"],
         "class_ids": dataset_meta["class_ids"],
-        "preprocessing": {"steps": Pipeline(config).steps, **Normaliser(config.model).describe()},
+        "preprocessing": {"steps": pipeline_steps(config), **Normaliser(config.model).describe()},
         "postprocessing": config.model.get("test_cfg"),
+        "bands": Pipeline(config).bands,
+        "tile": config.get("tile"),
+        "min_score": meta.get("min_score"),
     }
     onnx = require("onnx")
     graph = onnx.load(path)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from swin_mm.errors import UserError
+
 MIN_TILE = 64
 _ALIGN = 32  # tiles start on the coarsest feature map's grid, so they all sample the image alike
 
@@ -16,8 +18,17 @@ class Tile(NamedTuple):
     right: int
     bottom: int
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.bottom - self.top, self.right - self.left
+
     def of(self, image: np.ndarray) -> np.ndarray:
         return image[self.top : self.bottom, self.left : self.right]
+
+
+def check_tile(tile: object) -> None:
+    if tile not in (None, "off") and not (type(tile) is int and tile >= MIN_TILE):
+        raise UserError(f"--tile is a side in pixels, {MIN_TILE} or more, or off, not {tile}.")
 
 
 def overlap_of(side: int) -> int:
