@@ -19,6 +19,8 @@ _HOMES = {
     "test": "swin_mm.api",
     "make_config": "swin_mm.finetune.config",
     "demo": "swin_mm.api",
+    "check": "swin_mm.checking",
+    "compare": "swin_mm.engine.runs",
     "check_dataset": "swin_mm.data",
     "Predictor": "swin_mm.inference",
     "predict": "swin_mm.inference",

@@ -9,7 +9,8 @@ from typing import Any
 
 from mmengine.config import Config
 
-from swin_mm.data import SplitRecord, inspect_dataset
+from swin_mm.data import Places, SplitRecord, inspect_dataset
+from swin_mm.data.reading import folders_of
 from swin_mm.data.shapes import write_shapes
 from swin_mm.engine.launch import testing_runner, training_runner
 from swin_mm.engine.provenance import is_ours, record_of
@@ -18,6 +19,7 @@ from swin_mm.engine.workdir import saved_config
 from swin_mm.errors import UserError
 from swin_mm.files import digest
 from swin_mm.finetune.config import Options, make_config, warn_of_problems
+from swin_mm.finetune.earlier import load_source
 from swin_mm.finetune.pipelines import use_test_data
 from swin_mm.inference import predict
 from swin_mm.inference.loading import ModelName, resolve
@@ -40,7 +42,7 @@ class Run:
 
 def train(
     model: ModelName,
-    data: str | Path | None = None,
+    data: Places | None = None,
     *,
     work_dir: str | Path | None = None,
     resume: bool = False,
@@ -48,16 +50,21 @@ def train(
     device: str | None = None,
     **settings: Any,
 ) -> Run:
-    """Train `model`. `settings` are `make_config`'s; `resume` keeps those that are not given."""
-    source = load_config(model)
+    """Train a model, or go on from a checkpoint.
+
+    `settings` are `make_config`'s; `resume` keeps those that are not given.
+    """
+    source, folders = load_source(model), [] if data is None else folders_of(data)
     flags = {name: value for name, value in settings.items() if value not in (None, {})}
-    for name, place in (("data", data), ("weights", flags.get("weights"))):
-        if place is not None:
-            flags[name] = os.path.abspath(place) if os.path.exists(place) else str(place)
+    if folders:
+        flags["data"] = list(map(str, folders)) if folders[1:] else str(folders[0])
+    if place := flags.get("weights"):
+        flags["weights"] = os.path.abspath(place) if os.path.exists(place) else str(place)
     work_dir = work_dir or flags.get("cfg_options", {}).get("work_dir")
-    if data is not None and not work_dir:
+    if folders and not work_dir:
         name = Path(source.filename or "run").stem.split("_fpn_")[0].split("_160k_")[0]
-        work_dir = Path("work_dirs", f"{name}_{Path(os.path.abspath(data)).name}")
+        name = Path(source.load_from).parent.name if "continues" in source else name
+        work_dir = Path("work_dirs", "_".join([name, *(folder.name for folder in folders)]))
 
     config, record = None, None
     if resume and work_dir and (saved := saved_config(Path(work_dir))):
@@ -92,7 +99,7 @@ def _with_earlier_flags(flags: dict[str, Any], earlier: Config) -> dict[str, Any
 
 def _was_edited(model: ModelName, source: Config, earlier: Config) -> bool:
     """Whether the user's own config has changed since the run that saved `earlier` was made."""
-    if not (isinstance(model, Config) or os.path.isfile(model)):
+    if "continues" in source or not (isinstance(model, Config) or os.path.isfile(model)):
         return False
     if "started_with" in earlier:
         return earlier.started_with.config != _digest_of(source)
@@ -106,7 +113,7 @@ def _was_edited(model: ModelName, source: Config, earlier: Config) -> bool:
 def test(
     checkpoint: str | Path,
     model: ModelName | None = None,
-    data: str | Path | None = None,
+    data: Places | None = None,
     *,
     split: str | None = None,
     tile: int | str | None = None,
@@ -127,7 +134,7 @@ def test(
         raise UserError("the config has no test_dataloader, which gives the test size")
     dataset = config.test_dataloader.dataset
     record = record_of(contents, data)
-    if is_ours(dataset) and (data is None or os.path.abspath(data) == dataset.data_root):
+    if is_ours(dataset) and (data is None or folders_of(data) == folders_of(dataset.data_root)):
         data, data_options = (
             dataset.data_root,
             {**(dataset.get("options") or {}), **(data_options or {})},

@@ -40,7 +40,8 @@ _CHECKPOINT = "a .pth or .onnx file, or a model's name for its published weights
 # fmt: off
 _FLAGS: dict[str, dict[str, Any]] = {
     "--model": dict(help=f"for other people's checkpoints: {_MODEL}"),
-    "--data": dict(metavar="DIR", action=_Once, help="a folder of images and labels"),
+    "--data": dict(metavar="DIR", action="append",
+                   help="a folder of images and labels; give it again to merge several"),
     "--epochs": dict(type=int, metavar="N", help="times each training image is shown"),
     "--size": dict(type=int, metavar="PX",
                    help="the longer image side (detection) or the crop side (segmentation)"),
@@ -63,6 +64,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--min-score": dict(type=float, metavar="S",
                         help="count and draw objects from this score (default: the checkpoint's)"),
     "--draw": dict(metavar="masks,boxes,names,scores", help="what to show of each object"),
+    "--labels": dict(choices=("coco", "labelme", "yolo", "masks"),
+                     help="also write the results as a dataset, to correct and train on"),
     "--json": dict(action="store_true", dest="as_json", help="print JSON"),
 }
 # fmt: on
@@ -79,16 +82,18 @@ def _list() -> None:
         print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
-def _check(folder: str, data_options: dict, as_json: bool = False, out: str | None = None) -> None:
-    description = data.inspect_dataset(folder, **data_options)
-    summary = data.summarise(description)
-    print(json.dumps(summary, indent=2) if as_json else data.format_summary(description))
-    if out and description.splits:
-        from swin_mm.visuals.sheet import save_sheet
-
-        print(f"Samples: {save_sheet(description, out)}", file=sys.stderr)
-    if description.error:
+def _check(as_json: bool = False, **arguments: Any) -> None:
+    found = swin_mm.check(**arguments)
+    print(json.dumps(found, indent=2) if as_json else found)
+    if "out" in arguments and found["splits"]:
+        print(f"Samples: {Path(arguments['out'], 'samples.png')}", file=sys.stderr)
+    if found.error:
         sys.exit(1)
+
+
+def _compare(runs: list[str], as_json: bool = False) -> None:
+    found = swin_mm.compare(runs)
+    print(json.dumps(found, indent=2) if as_json else found)
 
 
 def _config(out: str, **arguments: Any) -> None:
@@ -137,7 +142,7 @@ def _parser() -> ArgumentParser:
     sub.add_argument("model", nargs="?", default="mask-rcnn_swin-t", help=_MODEL)
 
     sub = command("check", "show what a dataset holds and what is wrong with it", "--json", True)
-    sub.add_argument("folder", **_FLAGS["--data"])
+    sub.add_argument("data", nargs="+", metavar="DIR", help="folders of images and labels")
     sub.add_argument("--out", metavar="DIR", help="save a sheet of samples with their labels here")
 
     sub = command("config", "write a flat config to edit or to inherit from", _RECIPE, True)
@@ -145,13 +150,18 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--out", required=True, metavar="FILE", help="the .py file to write")
 
     sub = command("train", "train a model", f"{_RECIPE} --work-dir --resume --amp --device", True)
-    sub.add_argument("model", help=_MODEL)
+    sub.add_argument("model", help=f"{_MODEL}; or a checkpoint to go on from")
+
+    sub = command("compare", "show runs' settings, scores and times side by side", "--json")
+    sub.add_argument("runs", nargs="+", metavar="RUN", help="work directories")
 
     flags = "--model --data --split --tile --tta --work-dir --amp --device --cfg-options"
     command("test", "score a checkpoint", flags, True).add_argument("checkpoint", help=_CHECKPOINT)
 
     sub = command(
-        "predict", "predict on images", "--model --tile --min-score --draw --amp --device"
+        "predict",
+        "predict on images and videos",
+        "--model --tile --min-score --draw --labels --amp --device",
     )
     sub.add_argument("checkpoint", help=_CHECKPOINT)
     sub.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
@@ -182,6 +192,7 @@ def main(argv: list[str] | None = None) -> None:
     for option in arguments.keys() & {option.name for option in fields(data.ReadOptions)}:
         arguments["data_options"][option] = arguments.pop(option)
     own: dict[str, Any] = {"list": _list, "check": _check, "config": _config, "predict": _predict}
+    own["compare"] = _compare
     if isinstance(sys.stdout, TextIOWrapper):  # class and file names may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     with reporting():

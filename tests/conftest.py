@@ -15,6 +15,9 @@ from swin_mm.data.shapes import write_shapes
 from swin_mm.openmmlab.config import load_config
 
 gc.set_threshold(100_000)  # as our commands do
+# Autograd counts devices at its first pass. After torch.export it would find a fake GPU, and start
+# threads that forbid the forks of later tests.
+torch.ones((), requires_grad=True).backward()
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -193,7 +193,10 @@ def test_check_exits_non_zero_only_where_training_cannot_start(shapes, tmp_path,
         ("train mask-rcnn_swin-t --data {data} --weights gone.pth", "gone.pth"),
         ("train cascade-rcnn_swin-t --data {data} --weights published", "no published weights"),
         ("test gone.pth", "gone.pth"),
-        ("train upernet_swin-t --data {data} --data other", "--data is given twice"),
+        (
+            "train upernet_swin-t --data {data} --format coco --format yolo",
+            "--format is given twice",
+        ),
         (
             "train upernet_swin-t --cfg-options model.backbone.ape=False",
             "use_abs_pos_embed for ape",

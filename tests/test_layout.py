@@ -4,8 +4,8 @@ from pathlib import Path
 
 import swin_mm
 
-ORDER = """cli api finetune engine evaluation inference visuals models data heads backbones
-openmmlab weights ops catalog config_parts registry palette files log errors"""
+ORDER = """cli api checking finetune engine evaluation inference visuals models data heads backbones
+openmmlab weights ops catalog config_parts registry printout palette files log errors"""
 ROOT = Path(swin_mm.__file__).parent
 FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path

@@ -5,7 +5,7 @@ from swin_mm.data.hold_out import SplitRecord
 from swin_mm.data.images import IMAGE_SUFFIXES, MAX_PIXELS, load_image
 from swin_mm.data.info import IGNORE, DatasetInfo, Instance, Sample
 from swin_mm.data.options import ReadOptions
-from swin_mm.data.reading import read_dataset
+from swin_mm.data.reading import Places, read_dataset
 from swin_mm.registry import DATASETS, TRANSFORMS
 
 DATASETS.declare("swin_mm.data.datasets", "InstanceDataset", "SemanticDataset")
@@ -18,6 +18,7 @@ __all__ = [
     "MAX_PIXELS",
     "DatasetInfo",
     "Instance",
+    "Places",
     "ReadOptions",
     "Sample",
     "SplitRecord",

@@ -33,8 +33,7 @@ def _reason(folder: Folder, name: str) -> str | None:
 
 def excess_loss(folder: Folder, description: DatasetInfo) -> str | None:
     """Why the data should not be used, if faults cost too many of its labelled images."""
-    samples = (sample for own in description.splits.values() for sample in own)
-    total = len(folder.lost) + sum(bool(s.instances or s.mask_path) for s in samples)
+    total = len(folder.lost) + sum(bool(s.instances or s.mask_path) for s in description.samples)
     limit = MAX_LOST if folder.options.max_lost is None else folder.options.max_lost
     if len(folder.lost) <= limit * total:
         return None

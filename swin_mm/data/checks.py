@@ -8,33 +8,41 @@ from typing import Any
 from swin_mm.data.folder import words
 from swin_mm.data.hold_out import source_name
 from swin_mm.data.info import DatasetInfo, Sample
-from swin_mm.data.reading import read_dataset
+from swin_mm.data.reading import Places, read_dataset
 from swin_mm.errors import UserError, some
 from swin_mm.files import file_digest
+from swin_mm.printout import printable, table
 
-_FORMAT_NAMES = {"coco": "COCO JSON", "labelme": "LabelMe", "yolo": "YOLO", "masks": "mask files"}
+_FORMAT_NAMES = {
+    "coco": "COCO JSON",
+    "labelme": "LabelMe",
+    "yolo": "YOLO",
+    "voc": "Pascal VOC XML",
+    "masks": "mask files",
+}
 _TASK_NAMES = {"instance": "objects with masks", "box": "boxes", "semantic": "a class per pixel"}
 
 
-def inspect_dataset(
-    root: str | os.PathLike[str], task: str | None = None, **options: Any
-) -> DatasetInfo:
+def inspect_dataset(root: Places, task: str | None = None, **options: Any) -> DatasetInfo:
     """Read and check a dataset. Where training could not start, `error` says why."""
     try:
         description = read_dataset(root, task, **options)
     except UserError as error:
-        return DatasetInfo(Path(root), task=task, problems=[str(error)], error=str(error))
+        place = root if isinstance(root, str | os.PathLike) else " + ".join(map(str, root))
+        return DatasetInfo(Path(place), task=task, problems=[str(error)], error=str(error))
     counts = {split: description.counts(split) for split in description.splits}
     description.problems += _class_problems(description, counts) + _leaks(description)
+    if "train" in counts and "val" not in counts:
+        description.problems.append(
+            "No image can validate, so training gives no score. Correct or add some labels."
+        )
     description.error = _obstacle(description, counts)
     if description.error:
         description.problems.insert(0, description.error)
     return description
 
 
-def check_dataset(
-    root: str | os.PathLike[str], task: str | None = None, **options: Any
-) -> DatasetInfo:
+def check_dataset(root: Places, task: str | None = None, **options: Any) -> DatasetInfo:
     """`inspect_dataset`, raising `UserError` where training could not start."""
     description = inspect_dataset(root, task, **options)
     if description.error:
@@ -67,7 +75,7 @@ def _contents(description: DatasetInfo, split: str) -> dict[str, Any]:
 
 def format_summary(description: DatasetInfo) -> str:
     """The text that `swin-mm check` prints."""
-    lines = [str(description.root)]
+    lines = list(map(str, description.folders or [description.root]))
     if description.format and description.task and description.splits:
         splits = summarise(description)["splits"]
         unit = "pixels" if description.task == "semantic" else "objects"
@@ -79,26 +87,22 @@ def format_summary(description: DatasetInfo) -> str:
         ]
         if description.task == "semantic":
             rows += [["unlabelled", *(f"{own['unlabelled']:.1%}" for own in splits.values())]]
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        formats = " + ".join(_FORMAT_NAMES[name] for name in description.format.split(" + "))
         lines += [
-            f"Format   {_FORMAT_NAMES[description.format]}, {_TASK_NAMES[description.task]}",
+            f"Format   {formats}, {_TASK_NAMES[description.task]}",
             f"Classes  {len(description.classes)}",
             f"Sizes    {_sizes(description)}",
             "",
-            *(
-                "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths, strict=True)])
-                for row in rows
-            ),
+            *table(rows),
         ]
     problems = description.problems
     lines += ["", f"Problems ({len(problems)})" if problems else "No problems found."]
     lines += [f"- {problem}" for problem in problems]
-    # Names come from files: their control characters must not reach the terminal.
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in x) for x in lines)
+    return printable(lines)
 
 
 def _sizes(description: DatasetInfo) -> str:
-    sizes = [(s.width, s.height) for samples in description.splits.values() for s in samples]
+    sizes = [(s.width, s.height) for s in description.samples]
     sizes.sort(key=lambda size: (size[0] * size[1], size))
     low, middle, high = (f"{w}×{h}" for w, h in (sizes[0], sizes[len(sizes) // 2], sizes[-1]))
     return f"all {low}" if low == high else f"{low} to {high}, median {middle}"
@@ -117,7 +121,7 @@ def _obstacle(description: DatasetInfo, counts: dict[str, list[int]]) -> str | N
             "is nothing to learn. Check the export, and any --ignore-value or --mask-threshold."
         )
     for split in ("train", "val"):
-        if not any(counts[split]):
+        if split in counts and not any(counts[split]):
             return (
                 f"The {split} split has no labels. Check the export. "
                 + " ".join(problem for problem in description.problems if "left out" in problem)

@@ -14,14 +14,14 @@ from swin_mm.data.geometry import inside
 from swin_mm.data.hold_out import SplitRecord
 from swin_mm.data.images import read_pixels
 from swin_mm.data.info import EVERY_CLASS, DatasetInfo, Sample
-from swin_mm.data.reading import read_dataset
+from swin_mm.data.reading import Places, folders_of, read_dataset
 from swin_mm.errors import UserError, some
 from swin_mm.log import warn
 from swin_mm.registry import DATASETS, TRANSFORMS
 
 
 class _FolderDataset(BaseDataset):
-    """One split of a folder. `classes` are the model's, in label order, matched by name.
+    """One split of one or more folders. `classes` are the model's, in label order, matched by name.
 
     With `tile`, an item is a square of about that side, so that an epoch covers the images' area.
     Our runner passes the `record` of a run that it resumes or scores.
@@ -29,7 +29,7 @@ class _FolderDataset(BaseDataset):
 
     def __init__(
         self,
-        data_root: str,
+        data_root: Places,
         split: str,
         pipeline: Sequence[Any] = (),
         classes: Sequence[str] | None = None,
@@ -44,11 +44,12 @@ class _FolderDataset(BaseDataset):
         names = [classes] if isinstance(classes, str) else list(classes or ())
         self.with_masks, self.split, self.tile = _loads_masks(pipeline), split, tile
         self._reading: dict[str, Any] = {"record": record, **(options or {})}
-        if names and self._task() == "semantic":  # then the config has named the values
+        self.folders = folders_of(data_root)
+        if names and self._task() == "semantic" and not self.folders[1:]:  # it names the values
             self._reading.setdefault("mask_values", "classes")
         is_lazy = base_options.pop("lazy_init", False)  # the inferencers want only the names
         super().__init__(
-            data_root=str(data_root),
+            data_root=str(self.folders[0]),
             pipeline=list(pipeline),
             metainfo=metainfo | {"classes": tuple(names)},
             test_mode=test_mode,
@@ -57,7 +58,7 @@ class _FolderDataset(BaseDataset):
         )
 
     def _read(self) -> list[Sample]:
-        description = read_dataset(self.data_root, self._task(), **self._reading)
+        description = read_dataset(self.folders, self._task(), **self._reading)
         if self._task() == "instance" and description.task == "box":
             raise UserError(
                 f"The pipeline loads masks, but {self.data_root} has only boxes. Remove the mask "
@@ -240,7 +241,7 @@ def _match_positions(description: DatasetInfo, positions: list[int], count: int)
 
 def samples_of(description: DatasetInfo, split: str) -> list[Sample]:
     if split == "all":
-        return list({s.path: s for own in description.splits.values() for s in own}.values())
+        return list({s.path: s for s in description.samples}.values())
     if split not in description.splits:
         raise UserError(
             f"{description.root} has no {split} split. "

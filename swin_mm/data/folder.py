@@ -22,6 +22,7 @@ from swin_mm.errors import UserError, require_access, some
 MAX_FILES = 2_000_000
 UNREADABLE = "Unreadable files, left out"
 OURS = "Our own predictions, not read"
+LABELS_RECORD, INPUTS_RECORD = "model-labelled.json", ".inputs.json"  # both are `predict`'s
 _LITTER = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
 # What a run's or Python's own folder holds, which may lie inside a dataset.
 _NO_DATA = [{"last.pth", "history.json"}, {"vis_data"}, {"pyvenv.cfg"}]
@@ -103,7 +104,15 @@ class Folder(Reports):
         super().__init__()
         self.root, self.options = root, options
         self.stamps = _list_files(root)
-        self.files = sorted(self.stamps)
+        # Labels that still lie where `predict` put them are no part of a dataset around them.
+        made = (Path(name).parent for name in self.stamps if name.endswith(f"/{LABELS_RECORD}"))
+        inner = tuple(
+            f"{place.as_posix()}/"
+            for place in made
+            if len(place.parts) > 1 and (root / place.parent / INPUTS_RECORD).exists()
+        )
+        self.report_each("Our own labels, not read (give each a --data of its own)", inner)
+        self.files = sorted(name for name in self.stamps if not name.startswith(inner))
 
     @cached_property
     def images(self) -> list[str]:

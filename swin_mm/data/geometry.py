@@ -1,5 +1,6 @@
 """Boxes, polygons and run-length masks."""
 
+import cmath
 import math
 from array import array
 from collections.abc import Iterable, Sequence
@@ -65,6 +66,14 @@ def inside(image: Any, window: Sequence[int]) -> Any:
 def box_polygon(box: Box) -> Mask:
     x1, y1, x2, y2 = box
     return [array("d", (x1, y1, x2, y1, x2, y2, x1, y2))]
+
+
+def turned(box: Box, degrees: float) -> Mask:
+    """The corners of a box that is turned clockwise about its centre."""
+    near, far = complex(*box[:2]), complex(*box[2:])
+    centre, half, turn = (near + far) / 2, (far - near) / 2, cmath.rect(1, math.radians(degrees))
+    corners = (centre + turn * z for z in (-half, half.conjugate(), half, -half.conjugate()))
+    return [array("d", (round(value, 6) for z in corners for value in (z.real, z.imag)))]
 
 
 def as_polygon(points: Any) -> array | None:

@@ -7,6 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import compress
+from operator import not_
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,8 @@ from swin_mm.files import digest, file_digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 2000
 REGIONS = "regions"  # in a record, the images that lie partly in each split
+# And those that the runs which it continues trained on, and last validated on.
+SEEN, UNSEEN = "trained earlier", "validated earlier"
 _SMALLEST_REGION = 64
 _PLACE = "@"  # marks the digest of a path
 _RUNS = 5  # into which a group that holds most of the images is cut
@@ -52,6 +57,19 @@ class SplitRecord:
         known = any(content in digests for digests in self.splits.values())
         return (content if known else place) in self.splits.get(split, ())
 
+    def continued(self) -> SplitRecord:
+        """The record from which a further run starts, before it has splits of its own."""
+        train, val, cut = (self.splits.get(key, frozenset()) for key in ("train", "val", REGIONS))
+        return SplitRecord({SEEN: train, UNSEEN: val, REGIONS: cut})
+
+    @property
+    def is_settled(self) -> bool:
+        return SEEN not in self.splits or "train" in self.splits
+
+    def bars(self, sample: Sample) -> bool:
+        """Whether a sample must not validate."""
+        return sample.is_predicted or (SEEN in self.splits and self.holds(SEEN, sample.path))
+
     def is_split_by_region(self, path: Path) -> bool:
         return REGIONS in self.splits and self.holds(REGIONS, path)
 
@@ -68,6 +86,9 @@ class SplitRecord:
         )
         if not (any(trained) and any(validated)):
             validated = [not seen for seen in trained]
+        validated = [
+            held and not s.is_predicted for s, held in zip(samples, validated, strict=True)
+        ]
         marked = list(zip(samples, trained, validated, strict=True))
         return [s for s, seen, held in marked if seen or not held], [s for s, _, v in marked if v]
 
@@ -81,10 +102,16 @@ def source_name(sample: Sample) -> str:
     return re.sub(r"_[a-z]+\.rf\.[0-9a-f]+$", "", stem(sample.path.name))
 
 
-def hold_out(samples: list[Sample], say: Callable[[str], None]) -> Halves:
-    """About a fifth of the samples, with near-copies on one side, and the rest."""
+def hold_out(samples: list[Sample], say: Callable[[str], None], record: SplitRecord) -> Halves:
+    """All but about a fifth of the samples, and that fifth, with near-copies on one side.
+
+    What a continued run validated on is held out again, with a fifth of what is new.
+    """
     from swin_mm.data import copies  # loads scipy
 
+    barred = {id(sample) for sample in samples if record.bars(sample)}
+    if len(barred) == len(samples):
+        return samples, []
     ordered = sorted(samples, key=lambda sample: copies.natural_order(sample.path))
     pairs, likeness = copies.compare_candidates([sample.path for sample in ordered])
     certain = _known_copies(ordered)
@@ -109,9 +136,30 @@ def hold_out(samples: list[Sample], say: Callable[[str], None]) -> Halves:
     groups: dict[int, list[Sample]] = defaultdict(list)
     for group, sample in zip(widest.tolist(), ordered, strict=True):
         groups[group].append(sample)
-    wanted = _wanted(samples)
-    ranked = sorted(groups.values(), key=lambda g: (max(len(g), wanted), _rank(source_name(g[0]))))
-    return _choose(samples, ranked, lambda held, size: not held or held + size / 2 < wanted)
+    free = [group for group in groups.values() if barred.isdisjoint(map(id, group))]
+    earlier = [any(record.holds(UNSEEN, sample.path) for sample in group) for group in free]
+    held = {id(sample) for group in compress(free, earlier) for sample in group}
+    new = list(compress(free, map(not_, earlier)))
+    if pool := [sample for group in new for sample in group]:
+        wanted = _wanted(pool)
+        new.sort(key=lambda group: (max(len(group), wanted), _rank(source_name(group[0]))))
+        train, val = _choose(pool, new, lambda held, size: not held or held + size / 2 < wanted)
+        if train is val and len(pool) == len(samples):
+            return samples, samples
+        if train is not val or not held:  # too few to divide: others train, so these validate
+            held.update(map(id, val))
+    return [s for s in samples if id(s) not in held], [s for s in samples if id(s) in held]
+
+
+@lru_cache(maxsize=1)
+def near_copies(first: tuple[Path, ...], second: tuple[Path, ...], _version: int) -> set[Path]:
+    """Those of `first` that have a near-copy in `second`."""
+    from swin_mm.data import copies
+
+    paths, own = sorted({*first, *second}, key=copies.natural_order), set(first)
+    pairs, likeness = copies.compare_candidates(paths)
+    alike = ({paths[i], paths[j]} for i, j in pairs[likeness >= copies.SAME_SHOT])
+    return {path for pair in alike if not pair <= own for path in pair & own}
 
 
 def hold_out_region(data: DatasetInfo) -> Halves | None:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -41,7 +41,7 @@ MAX_PIXELS = 500_000_000
 PHOTO = 3, "uint8"
 _STRIP_PIXELS = 1 << 22
 
-type Source = str | os.PathLike[str] | Image.Image | np.ndarray
+type Source = str | os.PathLike[str] | Image.Image | np.ndarray | bytes | IO[bytes]
 
 
 DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, KeyError, TypeError, struct.error)
@@ -62,7 +62,7 @@ class ImageInfo(NamedTuple):
 
 
 def load_image(source: Source) -> np.ndarray:
-    """Return a path, a PIL image or an RGB array as upright (H, W, 3) uint8 RGB."""
+    """Return a file, its bytes, a PIL image or an RGB array as upright (H, W, 3) uint8 RGB."""
     return to_rgb(read_pixels(source))
 
 
@@ -81,16 +81,21 @@ def read_pixels(source: Source) -> Pixels:
         with _named_errors(name):
             _vet(source, name)
             return Pixels(_pixels(source), name)
-    if not isinstance(source, str | os.PathLike):
+    if hasattr(source, "read") and not isinstance(source := source.read(), bytes):
+        raise UserError("The file object gives text. Open it in binary mode, 'rb'.")
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise UserError(
-            f"An image is a path, a PIL image or an array, not a {type(source).__name__}."
+            "An image is a path, bytes, a file object, a PIL image or an array, "
+            f"not a {type(source).__name__}."
         )
-    with _open(Path(source)) as (file, stored):
+    is_path = isinstance(source, str | os.PathLike)
+    name = str(source) if is_path else "the image in memory"
+    with _open(Path(name), None if is_path else source) as (file, stored):
         if stored:
             pixels = stored.read()
             return pixels._replace(values=exif_transpose(pixels.values, stored.orientation))
-        with _with_pillow(file, str(source)) as image:
-            return Pixels(_pixels(image), str(source))
+        with _with_pillow(file, name) as image:
+            return Pixels(_pixels(image), name)
 
 
 def probe_image(path: Path) -> ImageInfo:
@@ -142,9 +147,12 @@ def open_image(path: Path) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[tuple[IO[bytes], tiff.Tiff | None]]:
+def _open(path: Path, content: Any = None) -> Iterator[tuple[IO[bytes], tiff.Tiff | None]]:
     """An image file, or the image inside a LabelMe file. Any failure names the file."""
-    with _named_errors(str(path)), path.open("rb") as stored:
+    with (
+        _named_errors(str(path)),
+        path.open("rb") if content is None else io.BytesIO(content) as stored,
+    ):
         file: IO[bytes] = stored
         if path.suffix.lower() == ".json":
             file = io.BytesIO(base64.b64decode(json.load(stored)["imageData"]))

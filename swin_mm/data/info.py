@@ -1,7 +1,9 @@
 """One description of a dataset, whatever its format. All coordinates are the upright image's."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -38,12 +40,15 @@ class Sample:
     height: int
     instances: list[Instance] = field(default_factory=list)
     mask_path: Path | None = None
+    coding: MaskCoding | None = None  # how that file holds labels
     mask_orientation: int = 1  # the EXIF turn that lays the mask on the upright image
     pixels: dict[int, int] = field(default_factory=dict)  # of the mask file, by label
     image_id: int | None = None  # the annotation file's own
     fingerprint: int = 0
     kind: tuple[int, str] = PHOTO  # the bands and their type
     part: tuple[Window, Size] | None = None  # where it lies in a larger image, and that one's size
+    is_stacked: bool = False  # whether an instance lies on top of those before it
+    is_predicted: bool = False  # whether its labels are a model's, unchanged
 
     @classmethod
     def of(cls, path: Path, info: ImageInfo) -> Sample:
@@ -90,17 +95,26 @@ class DatasetInfo:
     problems: list[str] = field(default_factory=list)
     error: str | None = None  # why training cannot start
     palette: list[tuple[int, int, int]] | None = None
-    is_stacked: bool = False  # whether an instance lies on top of those before it
-    coding: MaskCoding | None = None  # how mask files hold labels
+    has_class_masks: bool = False
+    folders: tuple[Path, ...] = ()  # where it joins several; `root` then lies above them all
     # Where the data names no class: each label's place in a list of names given by a config.
     positions: list[int] | None = None
+
+    @property
+    def place(self) -> str | list[str]:
+        """The folder or folders, as a config names them."""
+        return list(map(str, self.folders)) or str(self.root)
+
+    @property
+    def samples(self) -> Iterator[Sample]:
+        return chain.from_iterable(self.splits.values())
 
     def label_map(self, sample: Sample, window: Window | None = None) -> np.ndarray:
         """The uint8 labels of a semantic sample or a window of it, `IGNORE` where it has none."""
         window = window or (0, 0, sample.width, sample.height)
-        if self.coding and sample.mask_path:
+        if sample.coding and sample.mask_path:
             own, size = sample.part or ((0, 0, sample.width, sample.height), sample.size)
-            labels = self.coding.load(sample.mask_path, sample.mask_orientation, size)
+            labels = sample.coding.load(sample.mask_path, sample.mask_orientation, size)
             return np.ascontiguousarray(geometry.inside(geometry.inside(labels, own), window))
         size = window[3] - window[1], window[2] - window[0]
         return geometry.paint(self._layers(sample, window), size, self.classes.index("background"))
@@ -133,11 +147,11 @@ class DatasetInfo:
     def _layers(self, sample: Sample, window: Window) -> list[tuple[int, MaskCrop]]:
         """Instances in painting order: as drawn, or unknown pixels first and then by size."""
         instances = sample.instances
-        if not self.is_stacked:
+        if not sample.is_stacked:
             instances = sorted(instances, key=lambda instance: -instance.area)
         labels = (i.label if i.mask and i.label != EVERY_CLASS else IGNORE for i in instances)
         crops = (geometry.crop(one.region, sample.size).within(window) for one in instances)
         layers = list(zip(labels, crops, strict=True))
-        if self.is_stacked:
+        if sample.is_stacked:
             return geometry.unhidden(layers, (window[3] - window[1], window[2] - window[0]))
         return sorted(layers, key=lambda layer: layer[0] != IGNORE)

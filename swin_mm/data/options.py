@@ -17,7 +17,14 @@ class ReadOptions:
 
     format: str | None = _option(
         "which labels to read, where the folder holds several kinds",
-        choices=("coco", "labelme", "yolo", "masks"),
+        choices=("coco", "labelme", "yolo", "voc", "masks"),
+    )
+    images: str | None = _option(
+        "for any other layout of images and masks: the images, relative to the folder",
+        metavar="GLOB",
+    )
+    masks: str | None = _option(
+        "their masks, paired with them by what each * matches", metavar="GLOB"
     )
     annotations: str | None = _option(
         "read only the annotation files or masks whose path contains one of these; * is a wildcard",
@@ -82,4 +89,6 @@ class ReadOptions:
             if not fits or (choices and value not in choices):
                 wanted = " or ".join(choices) if choices else f"a value of type {kind.__name__}"
                 raise UserError(f"--{name.replace('_', '-')} takes {wanted}, not {value!r}.")
+        if ("images" in given) != ("masks" in given):
+            raise UserError("--images and --masks go together. Give both, or neither.")
         return cls(**given)

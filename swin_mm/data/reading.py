@@ -4,18 +4,28 @@ import gc
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 from swin_mm.data.accounting import excess_loss, name_unused_files
-from swin_mm.data.folder import OURS, Folder, stem, words
-from swin_mm.data.formats import coco, labelme, mask_folders, yolo
-from swin_mm.data.hold_out import Halves, SplitRecord, hold_out, hold_out_by_name, hold_out_region
+from swin_mm.data.folder import LABELS_RECORD, OURS, Folder, stem, words
+from swin_mm.data.formats import coco, labelme, mask_folders, voc, yolo
+from swin_mm.data.formats.mask_globs import propose_globs
+from swin_mm.data.hold_out import (
+    Halves,
+    SplitRecord,
+    hold_out,
+    hold_out_by_name,
+    hold_out_region,
+)
 from swin_mm.data.info import EVERY_CLASS, IGNORE, DatasetInfo, Instance, Sample
+from swin_mm.data.merging import kept_apart, merge, without_repeats
 from swin_mm.data.options import ReadOptions
+from swin_mm.data.predicted import mark_predicted
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS
 from swin_mm.errors import UserError, some
 
@@ -27,85 +37,128 @@ _ANNOTATION_WORDS = {"annotation", "annotations", "instances", "result", "coco",
 _FIRST_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".json"
 
 
+type Place = str | os.PathLike[str]
+type Places = Place | Sequence[Place]
+
+
 @dataclass
 class _Reading:
     """A folder with the splits that it names itself."""
 
+    key: Any  # its options, and the state of its files
     description: DatasetInfo
     options: ReadOptions
     excess_loss: str | None
+    _held_out: dict[int, tuple[Halves, list[str]]] = field(default_factory=dict)
 
-    @property
-    def lacks_validation(self) -> bool:
-        return "train" in self.description.splits and "val" not in self.description.splits
+    def split(self, record: SplitRecord | None) -> tuple[DatasetInfo, list[Sample]]:
+        """The description with a validation split, and the samples that we held out for it."""
+        read, bars = self.description, (record or SplitRecord()).bars
+        if self.excess_loss and not (record and record.is_within(s.path for s in read.samples)):
+            raise UserError(self.excess_loss)  # or else the run lost none
+        splits, notes, held = dict(read.splits), list[str](), list[Sample]()
+        for split in splits.keys() & {"val", "test"}:
+            barred = [sample for sample in splits[split] if bars(sample)]
+            splits[split] = [sample for sample in splits[split] if not bars(sample)]
+            splits["train"] = [*splits.get("train", ()), *barred]
+            if seen := [read.name(one.path) for one in barred if not one.is_predicted]:
+                notes += [f"Images of {split} that the earlier run trained on train: {some(seen)}"]
+        if (train := splits.get("train")) and not splits.get("val"):
+            is_cut = record and any(record.is_split_by_region(one.path) for one in train)
+            if record and record.is_settled and not is_cut:
+                splits["train"], held = record.divide(train)
+            else:
+                earlier = record if record and not is_cut else SplitRecord()
+                (splits["train"], held), more = self._hold_out(train, earlier)
+                notes += more
+            splits["val"] = held
+        splits = {split: splits[split] for split in SPLITS if splits.get(split)}
+        return replace(read, splits=splits, problems=read.problems + notes), held
 
-    @cached_property
-    def held_out(self) -> tuple[Halves, list[str]]:
-        samples, notes = self.description.splits["train"], list[str]()
-        train, val = hold_out(samples, notes.append)
+    def _hold_out(self, samples: list[Sample], record: SplitRecord) -> tuple[Halves, list[str]]:
+        if (key := hash(tuple(record.splits.items()))) in self._held_out:
+            return self._held_out[key]
+        train, val = hold_out(samples, (notes := list[str]()).append, record)
         if train is val and (halves := hold_out_region(self.description)):
-            size = f"{halves[1][0].width}×{halves[1][0].height}"
-            return halves, [f"There is one labelled image, so its last {size} pixels are held out."]
-        notes.insert(
-            0,
-            f"There is no validation split, so {len(val):,} of the {len(samples):,} training "
-            "images are held out, the same ones each time."
-            if train is not val
-            else "Too few images have labels to hold any out: scores are on the training images.",
-        )
-        return (train, val), notes
+            train, val = halves
+            size = f"{val[0].width}×{val[0].height}"
+            notes = [f"There is one labelled image, so its last {size} pixels are held out."]
+        elif train is val:
+            notes = [
+                "Too few images have labels to hold any out: scores are on the training images."
+            ]
+        elif val:
+            share = f"{len(val):,} of the {len(samples):,} training images"
+            said = (
+                f"There is no validation split, so {share} are held out, the same ones each time."
+            )
+            notes.insert(0, said)
+        return self._held_out.setdefault(key, ((train, val), notes))
 
 
-# The last folder read, kept for as long as its files stay as they are.
-_cache: dict[Any, _Reading] = {}
+# The folders last read, each kept for as long as its files stay as they are.
+_cache: dict[Path, _Reading] = {}
+
+
+def folders_of(places: Places) -> list[Path]:
+    several = [places] if isinstance(places, str | os.PathLike) else places
+    folders = list(dict.fromkeys(Path(os.path.abspath(os.path.expanduser(p))) for p in several))
+    for outer, inner in permutations(folders, 2):
+        if outer in inner.parents and not (inner / LABELS_RECORD).exists():
+            raise UserError(f"{inner} lies inside {outer}. Give --data only one of them.")
+    if not folders:
+        raise UserError("Give --data at least one folder.")
+    return folders
 
 
 def read_dataset(
-    root: str | os.PathLike[str],
-    task: str | None = None,
-    record: SplitRecord | None = None,
-    **options: Any,
+    root: Places, task: str | None = None, record: SplitRecord | None = None, **options: Any
 ) -> DatasetInfo:
-    """Describe the dataset in a folder, for a model of the given task or as its labels allow.
+    """Describe the dataset in one or more folders, for a model of a task or as its labels allow.
 
     `options` are the fields of `ReadOptions`. The result is "box" where "instance" was asked of
-    data that has no masks. A run's `record` stands in for a validation split that the folder lacks.
+    data that has no masks. A run's `record` stands in for a validation split that a folder lacks.
     """
-    reading = _reading(root, task, options)
-    splits, problems = reading.description.splits, reading.description.problems
-    paths = (sample.path for samples in splits.values() for sample in samples)
-    if reading.excess_loss and not (record and record.is_within(paths)):  # then the run lost none
-        raise UserError(reading.excess_loss)
-    if reading.lacks_validation:
-        if record and not any(record.is_split_by_region(one.path) for one in splits["train"]):
-            halves, notes = record.divide(splits["train"]), list[str]()
-        else:
-            halves, notes = reading.held_out
-        splits, problems = splits | dict(zip(SPLITS, halves, strict=False)), problems + notes
-    splits = {split: splits[split] for split in SPLITS if splits.get(split)}
-    description = replace(reading.description, splits=splits, problems=problems)
-    return _for_task(description, task, reading.options.box_only)
+    folders = folders_of(root)
+    for other in _cache.keys() - folders:
+        del _cache[other]
+    readings = [_reading(folder, task, options) for folder in folders]
+    parts, held = zip(*(reading.split(record) for reading in readings), strict=True)
+    box_only = readings[0].options.box_only
+    if len(parts) == 1:
+        return _for_task(parts[0], task, box_only)
+    if not (record and record.is_settled):
+        parts = kept_apart(parts, held, hash(tuple(reading.key for reading in readings)))
+    parts = without_repeats(parts)
+    if task == "semantic" or any(part.has_class_masks for part in parts):
+        return merge([_for_task(part, task or "semantic", box_only) for part in parts])
+    return _for_task(merge(parts), task, box_only)
+
+
+def read_labels(root: Path) -> DatasetInfo:
+    """A folder as it is, with no split made."""
+    return _read(Folder(root, ReadOptions()), prefer_masks=False)
 
 
 def record_by_name(root: str | os.PathLike[str], task: str, **options: Any) -> SplitRecord:
     """The record of a run that kept none, made from its data by the rules that it followed."""
-    reading = _reading(root, task, options)
+    reading = _reading(folders_of(root)[0], task, options)
     splits = {
         split: [sample for sample in own if sample.path.name.lower().endswith(_FIRST_SUFFIXES)]
         for split, own in reading.description.splits.items()
     }
-    if reading.lacks_validation and splits["train"]:
+    if splits.get("train") and "val" not in splits:
         splits["train"], splits["val"] = hold_out_by_name(splits["train"])
     return SplitRecord.of({name: [s.path for s in splits.get(name, ())] for name in SPLITS[:2]})
 
 
-def _reading(root: str | os.PathLike[str], task: str | None, options: dict[str, Any]) -> _Reading:
+def _reading(root: Path, task: str | None, options: dict[str, Any]) -> _Reading:
     if task not in (None, *TASKS):
         raise UserError(f"The task is {', '.join(TASKS)} or None, not {task!r}.")
-    folder = Folder(Path(os.path.abspath(os.path.expanduser(root))), ReadOptions.parse(options))
-    key = folder.root, folder.options, task == "semantic", hash(frozenset(folder.stamps.items()))
-    if key not in _cache:
-        _cache.clear()
+    folder = Folder(root, ReadOptions.parse(options))
+    key = folder.options, task == "semantic", hash(frozenset(folder.stamps.items()))
+    if root not in _cache or _cache[root].key != key:
+        _cache.pop(root, None)
         was_collecting = gc.isenabled()
         gc.disable()  # millions of new objects and no cycles: collecting would double the time
         try:
@@ -113,8 +166,8 @@ def _reading(root: str | os.PathLike[str], task: str | None, options: dict[str, 
         finally:
             if was_collecting:
                 gc.enable()
-        _cache[key] = _Reading(description, folder.options, excess_loss(folder, description))
-    return _cache[key]
+        _cache[root] = _Reading(key, description, folder.options, excess_loss(folder, description))
+    return _cache[root]
 
 
 def _read(folder: Folder, prefer_masks: bool) -> DatasetInfo:
@@ -126,7 +179,9 @@ def _read(folder: Folder, prefer_masks: bool) -> DatasetInfo:
     elif not readers:
         raise _nothing_found(folder)
     else:
-        choices = ["masks"] if "masks" in readers else list(readers)
+        has_objects = readers.keys() > {"voc"}  # labelImg leaves its XML beside what it converts
+        choices = [name for name in readers if name != "voc" or not has_objects]
+        choices = ["masks"] if "masks" in readers else choices
         if len(choices) > 1:
             flags = " or ".join(f"--format {name}" for name in choices)
             raise UserError(f"{folder.root} holds labels in more than one format. Pass {flags}.")
@@ -139,6 +194,7 @@ def _read(folder: Folder, prefer_masks: bool) -> DatasetInfo:
         if split == "train" or (split == "val" and folder.lost):
             raise UserError(f"No {split} image can be used. {' '.join(folder.problems)}".strip())
         del splits[split]
+    mark_predicted(folder, description)
     name_unused_files(folder)
     description.problems = folder.problems
     if "" in description.classes:
@@ -151,6 +207,8 @@ def _read(folder: Folder, prefer_masks: bool) -> DatasetInfo:
 def _readers(folder: Folder, prefer_masks: bool) -> dict[str, Callable[[], DatasetInfo]]:
     """A reader for each format in the folder; for masks, only where they would be chosen."""
     readers: dict[str, Callable[[], DatasetInfo]] = {}
+    if folder.options.masks:
+        return {"masks": partial(mask_folders.read_masks, folder, mask_folders.find_pairs(folder))}
     if folder.options.format in (None, "coco", "labelme"):
         coco_files, labelme_files = _json_files(folder)
         if coco_files:
@@ -160,6 +218,9 @@ def _readers(folder: Folder, prefer_masks: bool) -> dict[str, Callable[[], Datas
     if label_files := yolo.find_label_files(folder):
         readers["yolo"] = partial(yolo.read_yolo, folder, label_files)
     wants_masks = prefer_masks or not readers or folder.options.format == "masks"
+    if xml_files := voc.find_files(folder):
+        readers["voc"] = partial(voc.read_voc, folder, xml_files)
+        wants_masks &= prefer_masks or folder.options.format == "masks"
     if wants_masks and (pairs := mask_folders.find_pairs(folder)):
         readers["masks"] = partial(mask_folders.read_masks, folder, pairs)
     return readers
@@ -189,16 +250,16 @@ def _json_files(folder: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _nothing_found(folder: Folder) -> UserError:
-    hint = (
-        "Labels can be COCO JSON, LabelMe JSON, YOLO text files, or masks named like their images "
-        "in a folder called masks, labels or annotations."
+    hint = propose_globs(folder) or (
+        "Labels can be COCO JSON, LabelMe JSON, Pascal VOC XML, YOLO text files, or masks named "
+        "like their images; for masks in another layout, pass --images GLOB --masks GLOB."
     )
     if folder.options.annotations:
         hint = f"No label file matches --annotations {folder.options.annotations}."
     elif not folder.images and (archives := folder.having(".zip", ".tar", ".gz", ".7z", ".rar")):
         hint = f"Unpack {posixpath.basename(archives[0])} first."
     elif folder.having(".xml"):
-        hint = "XML annotations are not read: export COCO JSON or YOLO instead."
+        hint = "Only Pascal VOC's kind of XML is read: export that, COCO JSON or YOLO."
     if OURS in folder.reports:
         hint = "To train on masks that began as our predictions, pass --annotations FOLDER."
     count = len(set(folder.images) - folder.accounted)
@@ -209,7 +270,7 @@ def _nothing_found(folder: Folder) -> UserError:
 def _for_task(read: DatasetInfo, task: str | None, box_only: str | None) -> DatasetInfo:
     """A view of what was read, which stays as it is for the next caller."""
     description = replace(read, problems=list(read.problems))
-    if read.coding:
+    if read.has_class_masks:
         if task not in (None, "semantic"):
             raise UserError(
                 f"{read.root} has class masks, which do not tell objects apart. "
@@ -219,7 +280,7 @@ def _for_task(read: DatasetInfo, task: str | None, box_only: str | None) -> Data
 
     if box_only == "fill":
         _edit(description, lambda i: i if i.mask else replace(i, mask=i.region))
-    samples = [sample for samples in description.splits.values() for sample in samples]
+    samples = list(description.samples)
     total = sum(not instance.crowd for sample in samples for instance in sample.instances)
     lacking = [(s.path, i) for s in samples for i in s.instances if not (i.mask or i.crowd)]
     places = some([description.name(path) for path in [*dict(lacking)][:10]])

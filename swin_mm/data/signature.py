@@ -5,6 +5,7 @@ from pathlib import Path
 from PIL import Image, PngImagePlugin
 
 from swin_mm.data.images import DECODER_ERRORS
+from swin_mm.data.video import comment_of, is_video
 from swin_mm.errors import UserError
 from swin_mm.files import atomic_write
 
@@ -26,6 +27,8 @@ def save_signed(image: Image.Image, path: Path) -> None:
 
 
 def is_signed(path: Path) -> bool:
+    if is_video(path):
+        return comment_of(path) == SIGNATURE
     try:
         with Image.open(path, formats=("JPEG", "PNG")) as image:
             return image.info.get("comment") in (SIGNATURE, SIGNATURE.encode())

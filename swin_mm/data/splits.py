@@ -53,12 +53,17 @@ def role_of(name: str) -> tuple[str, ...]:
     return tuple(word for word in words(posixpath.dirname(name)) if word not in SPLIT_WORDS)
 
 
-def split_by_folder(folder: Folder, names: Iterable[str]) -> dict[str, str]:
-    """The split of each file that has one, from its folders or else from lists of files."""
+def split_by_folder(
+    folder: Folder, names: Iterable[str], lists: str = "segmentation"
+) -> dict[str, str]:
+    """The split of each file that has one, from its folders or else from lists of files.
+
+    Pascal VOC has lists for several tasks, of which `lists` is the folder.
+    """
     names = list(names)
     by_folder = name_splits({posixpath.dirname(name) for name in names})
     splits = {name: by_folder[posixpath.dirname(name)] for name in names}
-    if len(set(splits.values())) < 2 and (listed := _listed_splits(folder, names)):
+    if len(set(splits.values())) < 2 and (listed := _listed_splits(folder, names, lists)):
         rest = "" if "train" in listed.values() else "train"
         splits = {name: listed.get(stem(name), rest) for name in names}
     folder.report_each("Files in no split, left out", (name for name in names if not splits[name]))
@@ -74,16 +79,16 @@ def _innermost(parts: list[str], *, whole: bool) -> str | None:
     return None
 
 
-def _listed_splits(folder: Folder, names: list[str]) -> dict[str, str]:
+def _listed_splits(folder: Folder, names: list[str], task: str) -> dict[str, str]:
     """Splits by stem, from lists of files such as Pascal VOC's `ImageSets/Segmentation/val.txt`."""
     lists = [name for name in folder.having(".txt") if stem(name) in SPLIT_WORDS]
-    lists = [name for name in lists if "segmentation" in words(name)] or lists
+    folder.accounted.update(lists)
+    lists = [name for name in lists if task in words(name)] or lists
     lists = [name for name in lists if stem(name) != "trainval"]
     stems = set(map(stem, names))
     listed: dict[str, str] = {}
     for name in sorted(lists, key=lambda name: SPLIT_WORDS[stem(name)] != "train"):
         split = SPLIT_WORDS[stem(name)]
-        folder.accounted.add(name)
         for _, line in folder.lines(name):
             path = line.strip('"').replace("\\", "/")
             # A stem may hold dots or spaces, and a line may go on to name the mask.

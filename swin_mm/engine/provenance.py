@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from swin_mm import weights
-from swin_mm.config_parts import datasets_in
+from swin_mm.config_parts import datasets_in, each
 from swin_mm.data import SplitRecord
-from swin_mm.data.reading import record_by_name
+from swin_mm.data.reading import folders_of, record_by_name
 from swin_mm.errors import UserError
 from swin_mm.files import digest, file_digest
 from swin_mm.log import warn
@@ -34,10 +34,23 @@ def record_of(checkpoint: Mapping[str, Any], moved_to: Any = None) -> SplitRecor
         return SplitRecord()
     root, task = dataset["data_root"], "semantic" if "Semantic" in dataset["type"] else "box"
     if moved_to and not os.path.isdir(root):
-        warn(f"the run's data is no longer in {root}, so {moved_to} is split as if it were that")
-        root = moved_to
+        place = folders_of(moved_to)[0]
+        warn(f"the run's data is no longer in {root}, so {place} is split as if it were that")
+        root = place
     with suppress(UserError):
         return record_by_name(root, task, **(dataset.get("options") or {}))
+    return None
+
+
+def record_to_continue(checkpoint: Mapping[str, Any]) -> SplitRecord | None:
+    """What keeps a run that starts from a checkpoint from validating on what that has seen."""
+    if (record := record_of(checkpoint)) and record.splits:
+        return record.continued()
+    if weights.checkpoint.stamp_of(checkpoint):
+        warn(
+            f"the images that {weights.name_of(checkpoint)} trained on are unknown, as its data is "
+            "not where it was. Any of them in the validation split would raise the scores"
+        )
     return None
 
 
@@ -64,7 +77,7 @@ def _content(info: dict[str, Any]) -> str:
     files = (info.get(key) or "" for key in ("img_path", "seg_map_path"))
     facts: list[Any] = [file_digest(path) for path in files if os.path.isfile(path)]
     facts.append(info.get("instances") or getattr(info.get("sample"), "instances", None))
-    if coding := getattr(info.get("description"), "coding", None):
+    if coding := getattr(info.get("sample"), "coding", None):
         facts += sorted(coding.labels.items())
     return digest(repr(facts).encode())
 
@@ -73,8 +86,8 @@ def name_data(loader: Mapping[str, Any] | None) -> dict[str, Any]:
     """Where the data of a loader's config lies."""
     dataset: Any = next(iter(datasets_in(loader)), {})
     inside = dataset.get("ann_file") or (dataset.get("data_prefix") or {}).get("img_path")
-    place = os.path.abspath(Path(dataset.get("data_root") or "", inside or ""))
-    return {"data": place, "split": dataset.get("split")}
+    places = (Path(root, inside or "") for root in each(dataset.get("data_root") or ""))
+    return {"data": " + ".join(map(os.path.abspath, places)), "split": dataset.get("split")}
 
 
 def describe_data(dataset: Any, record: SplitRecord | None) -> dict[str, Any]:

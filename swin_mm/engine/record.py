@@ -15,7 +15,7 @@ from mmengine.utils import apply_to
 from swin_mm import weights
 from swin_mm.config_parts import datasets_in
 from swin_mm.data import SplitRecord
-from swin_mm.data.hold_out import REGIONS
+from swin_mm.data.hold_out import REGIONS, SEEN
 from swin_mm.engine import provenance
 from swin_mm.engine.base_runner import BaseRunner
 from swin_mm.engine.distributed import on_main
@@ -59,6 +59,7 @@ class RunRecord:
         self.validations: list[dict[str, Any]] = []
         self.best_scores: Scores | None = None
         self.saved_iter, self.saved_at = 0, time.monotonic()
+        self.began = time.monotonic()  # as if it had never been stopped
 
     @cached_property
     def splits(self) -> SplitRecord:
@@ -74,7 +75,9 @@ class RunRecord:
             paths[REGIONS] = cut
         now = dict(SplitRecord.of(paths).splits)
         if runner.splits and "train" in now:
-            now["train"] |= runner.splits.splits.get("train", frozenset())
+            before = runner.splits.splits
+            now["train"] = now["train"].union(before.get("train", ()), before.get(SEEN, ()))
+            now |= {SEEN: before[SEEN]} if SEEN in before else {}
         return SplitRecord(now)
 
     @cached_property
@@ -160,6 +163,7 @@ class RunRecord:
             step = start + len(losses)
             train.append({"epoch": loader.epoch_of(step), "iter": step, "loss": fmean(losses)})
         write_json(self.folder / "history.json", {"train": train, "val": self.validations})
+        write_json(self.folder / "time.json", {"seconds": round(time.monotonic() - self.began, 1)})
 
     def _best_score(self, scores: Scores) -> float:
         name = self.runner.cfg.get("best_metric") or self.settings.get("save_best")
@@ -185,6 +189,7 @@ class RunRecord:
             "started_from": self.started_from,
             "losses": torch.tensor(self.losses, dtype=torch.float64),
             "validations": self.validations,
+            "seconds": time.monotonic() - self.began,
             "validation_follows": self.runner.train_loop.validation_is_due(),
         }
         optimizer = self.runner.optim_wrapper.state_dict()

@@ -78,6 +78,7 @@ def restore(runner: BaseRunner, saved: dict[str, Any]) -> None:
     loop.iter, loop.epoch = saved["meta"]["iter"], saved["meta"]["iter"] // loop.epoch_length
     loop.owes_validation = progress["validation_follows"] or loop.validation_is_due()
     record.losses, record.validations = progress["losses"].tolist(), progress["validations"]
+    record.began -= progress.get("seconds", 0)
     _replay_schedules(runner)
     if source.resolve() == record.last.resolve():
         record.saved_iter = loop.iter

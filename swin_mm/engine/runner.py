@@ -10,6 +10,7 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 
 from swin_mm import weights
+from swin_mm.config_parts import datasets_in
 from swin_mm.engine import distributed, provenance, resume
 from swin_mm.engine.base_runner import BaseRunner
 from swin_mm.engine.batches import seed_all
@@ -19,6 +20,7 @@ from swin_mm.engine.heap import keeping_freed_memory
 from swin_mm.engine.loop import TrainLoop
 from swin_mm.engine.optimizer import build_optimizer
 from swin_mm.engine.record import RunRecord
+from swin_mm.engine.runs import settings_of
 from swin_mm.engine.stopping import explaining_shortages
 from swin_mm.engine.validation import EvaluationLoop, Scores, write_scores
 from swin_mm.engine.workdir import checkpoints_in, folder_for_scores, lock_work_dir
@@ -56,6 +58,12 @@ class Runner(BaseRunner):
                     self._saved_run["meta"]["seed"], deterministic=self.deterministic
                 )
                 self.splits = self.splits or provenance.record_of(self._saved_run)
+            elif self._load_from and any(
+                map(provenance.is_ours, datasets_in(self.cfg.get("train_dataloader")))
+            ):
+                self.splits = provenance.record_to_continue(
+                    weights.read_checkpoint(self._load_from)
+                )
             for loader in (self._train_dataloader, self._val_dataloader):
                 provenance.follow_record(loader, self.splits)
             self._adopt_classes(self.train_dataloader.dataset)
@@ -130,7 +138,8 @@ class Runner(BaseRunner):
         if self.cfg.get("report", True) and self.rank == 0:
             from swin_mm.visuals.report import write_report  # loads matplotlib
 
-            self.say(f"Report: {write_report(folder, Path(self.work_dir).name)}")
+            title, settings = Path(self.work_dir).name, settings_of(folder)
+            self.say(f"Report: {write_report(folder, title, settings)}")
 
     def _adopt_classes(self, dataset: Any) -> None:
         self.network.dataset_meta = dataset.metainfo

@@ -17,7 +17,7 @@ from swin_mm.openmmlab.config import as_literal_text
 
 _CONFIG_HEADER = "# Written by swin_mm whenever this run starts or resumes.\n"
 _REPORT_MARK = ".matrix thead th:not(:first-child)"  # in the styles of every report of ours
-_RESULTS = "metrics.json", "details.json", "history.json", "scored.json"
+_RESULTS = "metrics.json", "details.json", "history.json", "scored.json", "time.json"
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 
 from swin_mm.data import geometry
 
-WORST_IMAGES = 6
+WORST_IMAGES, DISPUTED_IMAGES = 6, 10
 
 
 @dataclass
@@ -67,7 +67,23 @@ def count_objects(
         }
         for true, found, right in zip(wanted.T, made.T, hits.T, strict=True)
     ]
-    return {"best_threshold": best, "threshold": threshold, "counts": per_class, "worst": worst}
+    # An object that is found with a low score is hard, not disputed.
+    sure = counted & ~hit & (scores >= threshold)
+    unlabelled, weight = (np.bincount(owner, x, len(images)) for x in (sure, sure * scores))
+    unseen = wanted.sum(axis=1) - np.bincount(owner, hit, len(images))
+    doubts = (weight + unseen) / np.sqrt(wanted.sum(axis=1) + 1)
+    disputed = [
+        {"path": images[n].path, "doubt": _in_words(unlabelled[n], unseen[n])}
+        for n in np.argsort(-doubts, kind="stable")[:DISPUTED_IMAGES]
+        if doubts[n]
+    ]
+    thresholds = {"best_threshold": best, "threshold": threshold}
+    return thresholds | {"counts": per_class, "worst": worst, "disputed": disputed}
+
+
+def _in_words(unlabelled: float, unseen: float) -> str:
+    counts = {"found with no label": unlabelled, "labelled and not found at any score": unseen}
+    return "; ".join(f"{count:.0f} {kind}" for kind, count in counts.items() if count)
 
 
 def _best_threshold(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from mmengine.evaluator import BaseMetric
 from PIL import Image
@@ -13,10 +14,11 @@ from PIL import Image
 from swin_mm.data import IGNORE
 from swin_mm.data.signature import refuse_unsigned, save_signed
 from swin_mm.errors import UserError
-from swin_mm.evaluation.counting import WORST_IMAGES
+from swin_mm.evaluation.counting import DISPUTED_IMAGES, WORST_IMAGES
 from swin_mm.log import warn
 from swin_mm.registry import METRICS
 
+_BORDER = 7  # pixels, within which labels and predictions seldom agree
 _COLUMNS = {
     "mIoU": ("IoU", "Acc"),
     "mDice": ("Dice", "Acc"),
@@ -66,7 +68,7 @@ class IoUMetric(BaseMetric):
             score = _mean(_per_class(confusion)["IoU"])
             result = {"path": path, "region": sample.get("region"), "score": score}
             result |= {"cells": cells, "pixels": confusion.flat[cells]}
-            self.results.append(result)
+            self.results.append(result := result | self._dispute(truth, prediction))
             if score is None:
                 continue
             # One spare place: a distributed sampler repeats an image to even out the ranks.
@@ -84,17 +86,23 @@ class IoUMetric(BaseMetric):
         confusion = np.zeros((len(classes), len(classes)), np.int64)
         for result in results:
             confusion.flat[result["cells"]] += result["pixels"]
-        table = {name: _per_class(confusion)[name] for name in self.columns}
+        every = _per_class(confusion)
+        table = {name: every[name] for name in self.columns}
+        shown = {name: every[name] for name in (*self.columns, "Dice")}
+        disputed = sorted((r for r in results if r["disputed"]), key=lambda r: -r["disputed"])
         worst = sorted((r["score"], index) for index, r in enumerate(results) if "maps" in r)
         self.details = {
             "task": "semantic",
             "classes": classes,
             "pixels": confusion.sum(axis=1).tolist(),
             "per_class": [
-                {name: _mean(values[[label]]) for name, values in table.items()}
+                {name: _mean(values[[label]]) for name, values in shown.items()}
                 for label in range(len(classes))
             ],
             "confusion": confusion.tolist(),
+            "disputed": [
+                {"path": r["path"], "doubt": r["doubt"]} for r in disputed[:DISPUTED_IMAGES]
+            ],
             "worst": [
                 {key: results[i][key] for key in ("path", "region", "score")}
                 | {"index": i, **results[i]["maps"]}
@@ -107,6 +115,18 @@ class IoUMetric(BaseMetric):
         scores = {f"m{name}": _mean(values) for name, values in table.items()}
         scores = {"aAcc": 100 * confusion.trace() / confusion.sum(), **scores}
         return {key: float(np.round(v, 2)) for key, v in scores.items() if v is not None}
+
+    def _dispute(self, truth: np.ndarray, prediction: np.ndarray) -> dict[str, Any]:
+        """The share of an image in whole regions of disagreement, as against along borders."""
+        wrong = ((truth != prediction) & (truth != self.ignore_index)).view(np.uint8)
+        inner = cv2.morphologyEx(wrong, cv2.MORPH_OPEN, np.ones((_BORDER, _BORDER))).view(bool)
+        if not inner.any():
+            return {"disputed": 0}
+        classes, share = self.dataset_meta["classes"], float(inner.mean())
+        pairs = truth[inner].astype(np.int64) * len(classes) + prediction[inner]
+        labelled, found = (classes[n] for n in divmod(np.bincount(pairs).argmax(), len(classes)))
+        doubt = f"{share:.1%} of the image; most often labelled {labelled} and found to be {found}"
+        return {"disputed": share, "doubt": doubt}
 
     def _confusion(self, truth: np.ndarray, prediction: np.ndarray, name: str | None) -> np.ndarray:
         """Pixels by true class (rows) and predicted class (columns)."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from swin_mm.data import DatasetInfo
 from swin_mm.data.bands import BINARY, Pixels, check_bands
-from swin_mm.data.images import read_pixels
+from swin_mm.data.images import load_image, read_pixels
 from swin_mm.log import log
 
 _IMAGES, _PIXELS = 1000, 2_000_000  # looked at, evenly spread
@@ -16,8 +16,8 @@ _TAIL = 0.1  # percent at each end, so that hot pixels have no say
 
 def fit_bands(data: DatasetInfo) -> dict[str, Any] | None:
     """The `bands` of `swin_mm.LoadImage`, or None for photos."""
-    kinds = {sample.kind: sample for split in data.splits.values() for sample in split}
-    if kinds.keys() <= {(1, "uint8"), (3, "uint8")}:
+    kinds = {sample.kind for sample in data.samples}
+    if kinds <= {(1, "uint8"), (3, "uint8")}:
         return None
     paths = [sample.path for sample in data.splits["train"]]
     paths = paths[:: -(-len(paths) // _IMAGES)]
@@ -42,9 +42,7 @@ def fit_bands(data: DatasetInfo) -> dict[str, Any] | None:
     count = first.shape[2] - (has_alpha and first.shape[2] in (2, 4))
     low, high = np.zeros(count), np.full(count, 255.0)
     bands = dict(low=low.tolist(), high=high.tolist(), dtype=first.dtype.name, alpha=has_alpha)
-    for (number, dtype), sample in kinds.items():
-        like = np.empty((1, 1, number), dtype)
-        check_bands(Pixels(like, data.name(sample.path)), bands)
+    keep_bands(data, bands)
     if first.dtype != np.uint8:
         values = np.concatenate([one.as_floats()[..., :count].reshape(-1, count) for one in images])
         values = np.where(np.isnan(values).all(axis=0), 0, values)
@@ -54,6 +52,16 @@ def fit_bands(data: DatasetInfo) -> dict[str, Any] | None:
     ranges = ", ".join(f"{start:.4g} to {stop:.4g}" for start, stop in zip(low, high, strict=True))
     log(f"The model reads {count} band{'s' * (count > 1)} of {first.dtype}, scaled from {ranges}")
     return bands | dict(low=low.tolist(), high=high.tolist())
+
+
+def keep_bands(data: DatasetInfo, bands: dict[str, Any] | None) -> dict[str, Any] | None:
+    """`bands`, if every image has them."""
+    for (count, dtype), sample in {sample.kind: sample for sample in data.samples}.items():
+        if bands:
+            check_bands(Pixels(np.empty((1, 1, count), dtype), data.name(sample.path)), bands)
+        elif count not in (1, 3):
+            load_image(sample.path)  # refuses what is no photo
+    return bands
 
 
 def _may_be_alpha(pixels: Pixels) -> bool:

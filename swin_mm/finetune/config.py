@@ -10,9 +10,11 @@ from mmengine.config import Config
 
 from swin_mm import catalog
 from swin_mm.config_parts import each
-from swin_mm.data import DatasetInfo, SplitRecord, check_dataset
+from swin_mm.data import DatasetInfo, Places, SplitRecord, check_dataset
 from swin_mm.engine.distributed import process_count
+from swin_mm.engine.provenance import record_to_continue
 from swin_mm.errors import UserError
+from swin_mm.finetune.earlier import load_source
 from swin_mm.finetune.recipe import fine_tune
 from swin_mm.inference.loading import ModelName
 from swin_mm.log import warn
@@ -26,7 +28,7 @@ _SIZES = range(32, 8193)
 
 def make_config(
     model: ModelName,
-    data: str | Path | None = None,
+    data: Places | None = None,
     *,
     epochs: int | None = None,
     size: int | None = None,
@@ -39,10 +41,10 @@ def make_config(
     data_options: Options | None = None,
     record: SplitRecord | None = None,
 ) -> Config:
-    """The config that `train` runs: the model's own, or one derived for the folder `data`.
+    """The config that `train` runs: the model's own, or one derived for the folders `data`.
 
     Args:
-        model: A short name from `swin-mm list`, a config file or a config.
+        model: A short name from `swin-mm list`, a config file, a config or a checkpoint.
         size: The longer image side for detection, the crop side for semantic segmentation.
         tile: The side of the crops, at the images' own resolution, or 'off'. With neither this
             nor `size`, the sizes of the images and objects decide.
@@ -63,10 +65,13 @@ def make_config(
     early = {
         key: value for key, value in cfg_options.items() if key.startswith(("model.", "load_from"))
     }
-    config = load_config(model, early)
+    config = load_config(load_source(model), early)
+    if "continues" in config and (data is None or weights):
+        raise UserError("to go on from a checkpoint, give --data and no --weights; or see --resume")
     start = _choose_weights(config, model, weights)
 
     if data is not None:
+        record = record or (record_to_continue(start) if start else None)
         description = check_dataset(data, family_of(config).task, record=record, **data_options)
         warn_of_problems(description)
         batch_size = cfg_options.get("train_dataloader.batch_size", batch_size or 2)

@@ -63,6 +63,9 @@ def use_data(
     config.val_evaluator, config.best_metric = _evaluator(data), _BEST_METRIC[task]
     is_whole = task == "semantic" and not scale.tile
     config.val_loss = True if is_whole else dict(pipeline=[crop, pack])
+    config.val_cfg = config.get("val_cfg") or dict(type="ValLoop")
+    if "val" not in data.splits:
+        config.val_dataloader = config.val_evaluator = config.val_cfg = None
 
 
 def use_test_data(
@@ -118,13 +121,13 @@ def _loader(
 ) -> dict[str, Any]:
     dataset = dict(
         type="swin_mm.SemanticDataset" if task == "semantic" else "swin_mm.InstanceDataset",
-        data_root=str(data.root),
+        data_root=data.place,
         split=split,
         classes=list(classes),
         options=dict(options),
         pipeline=deepcopy(pipeline),
     )
-    if task == "semantic" and data.format == "masks" and not data.coding:
+    if task == "semantic" and data.format == "masks" and not data.has_class_masks:
         dataset["options"] = {**options, "mask_values": "objects"}
     sampler = dict(type="DefaultSampler", shuffle=False)
     return dict(batch_size=1, num_workers=None, sampler=sampler, dataset=dataset)

@@ -8,10 +8,12 @@ import numpy as np
 from mmengine.config import Config
 
 from swin_mm.data import DatasetInfo
-from swin_mm.finetune.bands import fit_bands, use_bands
+from swin_mm.finetune.bands import fit_bands, keep_bands, use_bands
+from swin_mm.finetune.earlier import scale_of
 from swin_mm.finetune.flips import flip_steps
 from swin_mm.finetune.pipelines import use_data
 from swin_mm.finetune.scale import choose_scale
+from swin_mm.inference.preprocessing import Pipeline
 from swin_mm.models import family_of
 from swin_mm.models.family import Plan, Rates
 
@@ -40,7 +42,11 @@ def fine_tune(
 
     A process takes `batch_size` images at a time, and an optimiser step `step_size` in all.
     """
-    bands, scale = fit_bands(data), choose_scale(data, size, tile)
+    if earlier := config.pop("continues", None):
+        bands, flip = keep_bands(data, Pipeline(config).bands), flip or earlier.flip
+        scale = (None if size or tile else scale_of(config)) or choose_scale(data, size, tile)
+    else:
+        bands, scale = fit_bands(data), choose_scale(data, size, tile)
     items = scale.items(data.splits["train"])
     steps_per_epoch = math.ceil(items / step_size)
     epochs = epochs or int(np.clip(round(3000 / steps_per_epoch), 3 if scale.tile else 12, 100))
@@ -63,7 +69,8 @@ def fine_tune(
     if step_size != batch_size:
         config.effective_batch_size = step_size
     # Validate about ten times, and for at most about a quarter of the time.
-    interval = max(math.ceil(epochs / 10), math.ceil(2 * scale.items(data.splits["val"]) / items))
+    validated = scale.items(data.splits.get("val", []))
+    interval = max(math.ceil(epochs / 10), math.ceil(2 * validated / items))
     config.train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=interval)
     config.log_processor = dict(by_epoch=True)
     config.default_hooks = dict(config.get("default_hooks", {})) | dict(

@@ -1,8 +1,8 @@
-"""Files, folders and globs as one list of images."""
+"""Files, folders and globs as one list of images and videos."""
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Buffer, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from swin_mm.data.folder import INPUTS_RECORD, LABELS_RECORD
 from swin_mm.data.images import IMAGE_SUFFIXES, PICTURE_SUFFIXES, Source
 from swin_mm.data.signature import is_signed
+from swin_mm.data.video import is_video
 from swin_mm.errors import is_barred
 
 
@@ -28,7 +30,8 @@ def is_many(source: str | os.PathLike[str]) -> bool:
 
 
 def as_iterable(inputs: Source | Iterable[Source]) -> Iterable[Source]:
-    single = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray)
+    single = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray | Buffer)
+    single = single or hasattr(inputs, "read")
     return [inputs] if single or not isinstance(inputs, Iterable) else inputs  # type: ignore[list-item, return-value]
 
 
@@ -51,15 +54,17 @@ def find_files(source: str | os.PathLike[str]) -> list[File]:
 
 
 def nothing_in(source: str | os.PathLike[str]) -> str:
-    return f"{source} has no images ({' '.join(sorted(IMAGE_SUFFIXES))}). Check the path."
+    return f"{source} has no images ({' '.join(sorted(IMAGE_SUFFIXES))}) or videos. Check the path."
 
 
 def _images(paths: Iterable[Path], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     for path in paths:
         if not path.is_dir():
-            is_picture = path.name.lower().endswith(PICTURE_SUFFIXES)
+            is_picture = path.name.lower().endswith(PICTURE_SUFFIXES) or is_video(path)
             if (is_picture and not is_signed(path)) or is_barred(path):  # it may be a folder
                 yield path
+        elif above and (path / LABELS_RECORD).exists() and (path.parent / INPUTS_RECORD).exists():
+            continue  # copies of earlier inputs
         elif (real := path.resolve()) not in above:  # a link may lead back up
             try:
                 inside = sorted(child for child in path.iterdir() if not child.name.startswith("."))

@@ -9,8 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from swin_mm.data.folder import INPUTS_RECORD
 from swin_mm.data.images import probe_image
-from swin_mm.data.signature import is_signed, refuse_unsigned
+from swin_mm.data.signature import SIGNATURE, is_signed, refuse_unsigned, save_signed
+from swin_mm.data.video import VideoWriter, is_video, read_frames
 from swin_mm.errors import UserError, some
 from swin_mm.files import atomic_write, digest, file_digest
 from swin_mm.inference import tables
@@ -18,7 +20,7 @@ from swin_mm.inference.inputs import File
 from swin_mm.inference.results import LabelMap, Result
 from swin_mm.visuals.overlay import Parts
 
-_INDEX, _DETECTIONS, _PICTURE = ".inputs.json", "predictions.json", ".overlay.jpg"
+_DETECTIONS, _PICTURE, _VIDEO = "predictions.json", ".overlay.jpg", ".overlay.mp4"
 _MAX_STEM_BYTES = 200  # file systems take names of 255
 
 
@@ -44,7 +46,8 @@ class OutFolder:
         self.entries = self._name(files)
         inputs = {file.path.resolve() for file in files}
         for entry in self.entries.values():
-            for path in self._outputs(entry.stem)[: 1 + semantic]:
+            picture, mask = self._outputs(entry)
+            for path in (picture, *(_files_of(mask) if semantic else ())):
                 if path.exists() and path.resolve() in inputs:
                     raise self._refusal(f"{path} would be overwritten, and it is an input")
                 refuse_unsigned(path, "--out")
@@ -58,19 +61,33 @@ class OutFolder:
         """Gives a function that saves a result. Tables and predictions.json change last."""
         done: dict[str, _Entry] = {}
         redone: set[str] = set()
+        filming, videos = ExitStack(), list[VideoWriter]()
 
         def write(result: Result) -> None:
             assert result.path is not None
             entry, content = self.entries[result.path], file_digest(result.path)
-            picture, mask = self._outputs(entry.stem)
+            (overlay, mask), frame = self._outputs(entry), result.frame
             if isinstance(result, LabelMap):
-                result.save_ids(mask)
-                result.save(picture)
-            elif append:
-                append(result.to_coco(image_id=entry.image_id, file_name=entry.file_name))
-                result.save(picture, min_score, draw)
-                result = result.confident(min_score)
-            for name, rows in tables.rows_of(result, entry.file_name, None).items():
+                for stale in _files_of(mask) if frame == 0 else ():
+                    stale.unlink()
+                result.save_ids(mask if frame is None else mask / f"{frame:06}.png")
+                picture = result.draw()
+            else:
+                assert append is not None
+                names: dict[str, Any] = dict(image_id=entry.image_id, file_name=entry.file_name)
+                if frame is not None:
+                    names |= dict(image_id=f"{entry.stem}/{frame}", frame=frame)
+                append(result.to_coco(**names))
+                picture, result = result.draw(min_score, draw), result.confident(min_score)
+            if not frame:
+                filming.close()
+            if frame == 0:
+                videos[:] = [filming.enter_context(VideoWriter(overlay, SIGNATURE, picture.size))]
+            if result.time is None:
+                save_signed(picture, overlay)
+            else:
+                videos[0].add(picture, result.time)
+            for name, rows in tables.rows_of(result, entry.file_name).items():
                 add_rows[name](rows)
             done[entry.stem] = replace(entry, content=content, model=self.model)
             redone.add(entry.file_name)
@@ -85,13 +102,16 @@ class OutFolder:
                 name: stack.enter_context(tables.table(self.out / name, redone))
                 for name in self.tables
             }
-            yield write
+            with filming:
+                yield write
             if append:
                 append([found for found in self.detections if found["file_name"] not in redone])
         self._write_index(self.earlier | done)
 
-    def _outputs(self, stem: str) -> tuple[Path, Path]:
-        return self.out / f"{stem}{_PICTURE}", self.out / "masks" / f"{stem}.png"
+    def _outputs(self, entry: _Entry) -> tuple[Path, Path]:
+        """The overlay, and a segmentor's mask or, for a video, folder of masks."""
+        overlay, mask = (_VIDEO, "") if is_video(Path(entry.file_name)) else (_PICTURE, ".png")
+        return self.out / f"{entry.stem}{overlay}", self.out / "masks" / f"{entry.stem}{mask}"
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"{cause}. Choose another --out.")
@@ -117,8 +137,8 @@ class OutFolder:
         named = {found["file_name"] for found in self.detections}
         entries = {
             entry.stem: entry
-            for entry in (_Entry(**e) for e in self._load(_INDEX, {*_Entry.__annotations__}))
-            if entry.file_name in named or any(path.exists() for path in self._outputs(entry.stem))
+            for entry in (_Entry(**e) for e in self._load(INPUTS_RECORD, {*_Entry.__annotations__}))
+            if entry.file_name in named or any(path.exists() for path in self._outputs(entry))
         }
         for picture in self.out.glob(f"*{_PICTURE}"):
             stem = picture.name.removesuffix(_PICTURE)
@@ -165,9 +185,8 @@ class OutFolder:
         if self.semantic:
             left += [_DETECTIONS] * bool(self.detections)
         else:
-            left += [
-                f"masks/{stem}.png" for stem in self.earlier if self._outputs(stem)[1].exists()
-            ]
+            masks = (self._outputs(entry)[1] for entry in self.earlier.values())
+            left += [f"masks/{path.name}" for path in masks if path.exists()]
         if left:
             raise self._refusal(
                 f"{self.out} holds results of another model or of an unfinished run, which would "
@@ -175,13 +194,17 @@ class OutFolder:
             )
 
     def _write_index(self, entries: dict[str, _Entry]) -> None:
-        with atomic_write(self.out / _INDEX) as file:
+        with atomic_write(self.out / INPUTS_RECORD) as file:
             file.write(json.dumps(list(map(asdict, entries.values()))).encode())
+
+
+def _files_of(path: Path) -> list[Path]:
+    return sorted(path.glob("*.png")) if path.is_dir() else [path] * path.exists()
 
 
 def _is_readable(path: Path) -> bool:
     with suppress(UserError):
-        return bool(probe_image(path))
+        return bool(next(read_frames(path)) if is_video(path) else probe_image(path))
     return False
 
 

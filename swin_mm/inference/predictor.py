@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from swin_mm import weights
-from swin_mm.data.bands import Pixels
+from swin_mm.data.bands import Pixels, check_bands
 from swin_mm.data.images import Source, read_pixels
+from swin_mm.data.video import is_video, read_frames
 from swin_mm.errors import UserError
 from swin_mm.files import digest, file_digest
 from swin_mm.inference.inputs import as_iterable, find_files, is_many, nothing_in
@@ -27,7 +28,7 @@ from swin_mm.ops.cpu.host import release_spare_memory
 
 
 class _Decoded(NamedTuple):
-    path: Path | None
+    origin: dict[str, Any]  # a result's `path`, `frame` and `time`
     image: np.ndarray
     prepared: Prepared
 
@@ -75,9 +76,9 @@ class Predictor:
         self._amp_dtype = amp_dtype(place) if amp else None
 
     def __call__(self, inputs: Source | Iterable[Source]) -> Any:
-        """The result for one image, or a list of results for a folder, a glob or a list."""
+        """The result for one image, or a list for a folder, a glob, a list or a video."""
         many = (
-            is_many(inputs)
+            is_many(inputs) or is_video(Path(inputs))
             if isinstance(inputs, str | os.PathLike)
             else as_iterable(inputs) is inputs
         )
@@ -113,23 +114,36 @@ class Predictor:
     def _decoders(self, inputs: Source | Iterable[Source]) -> Iterator[Callable[[], _Decoded]]:
         for source in as_iterable(inputs):
             if isinstance(source, str | os.PathLike):
-                files = find_files(source)
-                yield from (partial(self._decode, file.path, file.path) for file in files)
+                for path, *_ in (files := find_files(source)):
+                    if is_video(path):
+                        yield from self._frames(path)
+                    else:
+                        yield partial(self._decode, path, path=path)
                 if not files:
                     yield partial(_fail, UserError(nothing_in(source)))
                 continue
             try:  # copied now, because a video reader may reuse the object for its next frame
-                yield partial(self._decode, _copied(read_pixels(source)), None)
+                yield partial(self._decode, _copied(read_pixels(source)))
             except UserError as error:
                 yield partial(_fail, error)
 
-    def _decode(self, source: Path | Pixels, path: Path | None) -> _Decoded:
+    def _frames(self, path: Path) -> Iterator[Callable[[], _Decoded]]:
+        try:
+            for frame, (values, time) in enumerate(read_frames(path)):
+                pixels = Pixels(values, str(path))
+                if self.pipeline.bands:  # one message, not one a frame
+                    check_bands(pixels, self.pipeline.bands)
+                yield partial(self._decode, pixels, path=path, frame=frame, time=time)
+        except UserError as error:
+            yield partial(_fail, error)
+
+    def _decode(self, source: Path | Pixels, **origin: Any) -> _Decoded:
         pixels = source if isinstance(source, Pixels) else read_pixels(source)
-        return _Decoded(path, *self.pipeline(pixels))
+        return _Decoded(origin, *self.pipeline(pixels))
 
     def _predict(self, decoded: _Decoded) -> Result:
-        path, image, prepared = decoded
-        common: dict[str, Any] = dict(image=image, path=path, palette=self.palette)
+        origin, image, prepared = decoded
+        common: dict[str, Any] = dict(origin, image=image, palette=self.palette)
         common |= dict(classes=self.classes, class_ids=self.class_ids)
         with autocast(self.network.device, self._amp_dtype):
             found = self.network(prepared)

@@ -1,5 +1,6 @@
 """What a prediction returns: objects that can draw and save themselves."""
 
+import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from swin_mm.ops.masks import MaskCrop, encode_mask
 from swin_mm.visuals.overlay import Palette, Parts, draw_instances, draw_label_map
 
 MIN_SCORE = 0.3  # for a checkpoint that has no threshold of its own
+_NOTEBOOK_SIDE = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +66,17 @@ class _Result:
     class_ids: tuple[int, ...] = field(repr=False)  # the dataset's own id for each label
     palette: Palette | None = field(default=None, repr=False)
     path: Path | None = None  # None for an image that came from memory
+    frame: int | None = None  # of a video, from 0
+    time: float | None = field(default=None, repr=False)  # of that frame, in seconds
+
+    def draw(self) -> Image.Image:
+        raise NotImplementedError
+
+    def _repr_jpeg_(self) -> bytes:
+        """What Jupyter shows."""
+        (picture := self.draw()).thumbnail((_NOTEBOOK_SIDE, _NOTEBOOK_SIDE))
+        picture.save(file := io.BytesIO(), "JPEG", quality=90)
+        return file.getvalue()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

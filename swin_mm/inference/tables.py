@@ -26,13 +26,10 @@ def as_text(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
-def rows_of(result: Result, file_name: str, frame: int | None) -> dict[str, Rows]:
+def rows_of(result: Result, file_name: str) -> dict[str, Rows]:
     """Each table's rows for a label map, or for the instances that are to be counted."""
-    start, names, areas = (
-        [as_text(file_name), frame],
-        list(map(as_text, result.classes)),
-        result.areas,
-    )
+    start, names = [as_text(file_name), result.frame], list(map(as_text, result.classes))
+    areas = result.areas
     if not isinstance(result, Instances):
         return {COUNTS: [[*start, name, None, n] for name, n in zip(names, areas, strict=True)]}
     totals = (np.bincount(result.labels, x, len(names)).astype(int) for x in (None, areas))

@@ -42,7 +42,7 @@ class Detector(Family):
     classless = "rpn_head", "semantic_head"
     class_layers: Mapping[str, ClassLayer] = {
         "fc_cls": ClassLayer(spare=1),
-        "fc_reg": ClassLayer(unless="reg_class_agnostic"),
+        "fc_reg": ClassLayer(unless="reg_class_agnostic", by_class=True),
         "conv_logits": ClassLayer(unless="class_agnostic"),
         **dict.fromkeys(("conv_cls", "atss_cls", "gfl_cls"), ClassLayer()),
     }

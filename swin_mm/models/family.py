@@ -25,6 +25,7 @@ class ClassLayer(NamedTuple):
     spare: int = 0  # rows after the classes', such as the background's
     tells_count: bool = False  # whether it has just one row for each class
     unless: str = ""  # the attribute by which its head says that all classes share the rows
+    by_class: bool = False  # whether a class's rows lie together, and not one in each anchor's
 
 
 class Plan(NamedTuple):

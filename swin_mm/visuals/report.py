@@ -23,19 +23,24 @@ _PLOTTED = {"coco/bbox_mAP": "box AP", "coco/segm_mAP": "mask AP", "mIoU": "mIoU
 _AP_COLUMNS = ("mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l")
 
 
-def write_report(folder: Path, title: str) -> Path:
+def write_report(folder: Path, title: str, settings: dict[str, Any]) -> Path:
     """Write `folder`/report.html from whichever of metrics, history and details.json exist."""
     metrics, history, details = (_read(folder, name) for name in ("metrics", "history", "details"))
     page: dict[str, Any] = dict(
-        title=title, charts=_history_charts(history), scores=metrics, digits=3
+        title=title, charts=_history_charts(history), scores=metrics, digits=3, settings=settings
     )
     if scored := _read(folder, "scored"):  # a report is passed around, so it gives no full path
-        page["scored"] = scored | {key: Path(scored[key]).name for key in ("checkpoint", "data")}
+        names = {key: scored[key].split(" + ") for key in ("checkpoint", "data")}
+        page["scored"] = scored | {
+            key: " + ".join(Path(path).name for path in paths) for key, paths in names.items()
+        }
     if details:
         details.setdefault("palette", class_colours(len(details["classes"])).tolist())
         semantic = details["task"] == "semantic"
         page |= _semantic(details) if semantic else _detection(details, metrics)
         page["colours"] = [f"#{bytes(c).hex()}" for c in details["palette"]]
+        disputed = details.get("disputed", ())
+        page["disputed"] = [(Path(one["path"] or "").name, one["doubt"]) for one in disputed]
         page["worst"] = [_comparison(entry, details) for entry in details["worst"]]
     # Autoescaping keeps class and file names text; none of them enters a chart.
     pages = Environment(

@@ -1,6 +1,7 @@
-"""Fit trained tensors to another window size or number of input channels."""
+"""Fit trained tensors to another window size, other input channels or other classes."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,3 +22,28 @@ def adapt_stem(weight: Tensor, channels: int) -> Tensor:
     shares = torch.zeros(channels, weight.shape[1], device=weight.device)
     shares[turns % channels, turns % weight.shape[1]] = 1
     return torch.einsum("oihw,ni->onhw", weight.float(), shares / shares.sum(0))
+
+
+def carry_rows(
+    old: Tensor, fresh: Tensor, theirs: list[str], ours: list[str], layer: Any
+) -> Tensor:
+    """`fresh`, with the rows of a `ClassLayer` that `old` has for the same class names."""
+    each, odd = divmod(len(old) - layer.spare, len(theirs))
+    if odd or fresh.shape != (each * len(ours) + layer.spare, *old.shape[1:]):
+        return fresh
+
+    def by_class(rows: Tensor, count: int) -> Tensor:  # (classes, each, ...), as a view
+        rows = rows[: each * count]
+        if layer.by_class:
+            return rows.unflatten(0, (count, each))
+        return rows.unflatten(0, (each, count)).transpose(0, 1)
+
+    new = fresh.clone()
+    source, target = by_class(old, len(theirs)), by_class(new, len(ours))
+    new[each * len(ours) :] = old[each * len(theirs) :]
+    for label, name in enumerate(ours):
+        if name in theirs:
+            target[label] = source[theirs.index(name)]
+        elif layer.unless:  # a box or a mask is drawn much alike for any class
+            target[label] = source.mean(dim=0)
+    return new

@@ -12,7 +12,7 @@ from torch import nn
 from swin_mm.errors import UserError, some
 from swin_mm.log import log
 from swin_mm.registry import families
-from swin_mm.weights.adapt import adapt_stem, resize_bias_table
+from swin_mm.weights.adapt import adapt_stem, carry_rows, resize_bias_table
 from swin_mm.weights.checkpoint import Source, dataset_meta, name_of, read_checkpoint
 from swin_mm.weights.layouts import LayoutError, Weights, convert, find_backbones, is_head
 
@@ -45,9 +45,9 @@ def load_weights(
 
     A backbone takes its part of any checkpoint, and its bias tables and stem are adapted to its
     window and channels. A whole model must match exactly, unless `fine_tune` is set: then it may
-    take a backbone alone, adapted likewise, or everything but the class layers of a model trained
-    on other classes (by count, or by `module.dataset_meta`). `prefix` picks one part of the
-    checkpoint, as in mmengine's `Pretrained`.
+    take a backbone alone, adapted likewise, or a model trained on other classes (by count, or by
+    `module.dataset_meta`), of whose class layers it keeps the rows of the names that they share.
+    `prefix` picks one part of the checkpoint, as in mmengine's `Pretrained`.
     """
     checkpoint = read_checkpoint(source)
     module = unwrap(module)
@@ -89,7 +89,7 @@ class _Plan:
         ours = class_names(getattr(module, "dataset_meta", None))
         if fine_tune:
             self._settle_mask_head()
-            self._renew_class_layers(module, bool(theirs and ours and theirs != ours))
+            self._renew_class_layers(module, theirs, ours)
         elif theirs != ours and sorted(theirs) == sorted(ours):
             raise LayoutError(
                 f"numbers its classes {some(theirs)}, and the data numbers them {some(ours)}. "
@@ -176,7 +176,7 @@ class _Plan:
             self._leave_out(given | wanted)
             self.notes.append("new by design: mask head" if wanted else "mask head not needed")
 
-    def _renew_class_layers(self, module: nn.Module, renamed: bool) -> None:
+    def _renew_class_layers(self, module: nn.Module, theirs: list[str], ours: list[str]) -> None:
         layers, resized = set(), False
         known = {name: one for kind in families() for name, one in kind.class_layers.items()}
         for key in self.wanted.keys() & self.given.keys():
@@ -185,10 +185,21 @@ class _Plan:
             if name in known and not getattr(module.get_submodule(head), known[name].unless, False):
                 layers.add(layer)
                 resized |= self.wanted[key].shape[:1] != self.given[key].shape[:1]
-        if layers and (resized or renamed):
+        if not (layers and (resized or (theirs and ours and theirs != ours))):
+            return
+        names = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
+        if not (shared := [name for name in ours if name in theirs]):
             self._leave_out(layers)
-            names = sorted({layer.rpartition(".")[2] for layer in layers})
-            self.notes.append(f"new by design, since the classes differ: {', '.join(names)}")
+            self.notes.append(f"new by design, since the classes differ: {names}")
+            return
+        for key in self.wanted.keys() & self.given.keys():
+            if (layer := key.rpartition(".")[0]) in layers:
+                kind = known[layer.rpartition(".")[2]]
+                self.given[key] = carry_rows(self.given[key], self.wanted[key], theirs, ours, kind)
+        self.notes.append(f"{names} keep their rows for {some(shared)}")
+        for kind, side in (("new classes", ours), ("dropped, as the data lacks them", theirs)):
+            if rest := [name for name in side if name not in shared]:
+                self.notes.append(f"{kind}: {some(rest)}")
 
     def _leave_out(self, layers: set[str]) -> None:
         for side in (self.wanted, self.given):

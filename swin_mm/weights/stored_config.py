@@ -55,7 +55,7 @@ def stored_config(checkpoint: Mapping[str, Any], *, text: bool = False) -> dict[
         if stamped := stamp_of(checkpoint):
             return _vet(stamped["config"])
         source = checkpoint.get("meta", {}).get("cfg") if text else None
-        return None if source is None else _vet(_parse(source))
+        return None if source is None else _vet(parse_config(source))
     except _Refused as error:
         reason = str(error)
     except LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError:
@@ -66,7 +66,7 @@ def stored_config(checkpoint: Mapping[str, Any], *, text: bool = False) -> dict[
     )
 
 
-def _parse(source: str) -> dict[str, Any]:
+def parse_config(source: str) -> dict[str, Any]:
     """Read `Config.pretty_text`: assignments of literals and `dict(...)`."""
 
     def value(node: ast.expr) -> Any:

@@ -86,7 +86,7 @@ def test_split_names(expected):
 def test_a_folder_is_read_once_until_it_changes(files):
     files.coco()
     first = read_dataset(files.root, "instance").splits["train"]
-    assert read_dataset(files.root, "box").splits["train"] is first
+    assert read_dataset(files.root, "box").splits["train"][0] is first[0]
     files.coco(count=2)
     assert len(read_dataset(files.root).splits["train"]) == 2
 
@@ -99,7 +99,7 @@ def test_two_formats_need_a_flag(files):
         read_dataset(files.root)
     assert read_dataset(files.root, format="yolo").classes == ["class 0"]
     with pytest.raises(UserError, match="--format takes coco or"):
-        read_dataset(files.root, format="voc")
+        read_dataset(files.root, format="xml")
 
 
 def test_links_are_followed_but_not_in_circles(files, tmp_path):

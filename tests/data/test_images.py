@@ -4,6 +4,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from swin_mm.data import load_image
@@ -69,9 +70,7 @@ def test_other_band_counts_are_refused_by_name(tmp_path):
     )
     with pytest.raises(UserError, match=r"infrared\.tif has 4 bands"):
         load_image(tmp_path / "infrared.tif")
-    Image.fromarray(RGB).save(path := tmp_path / "eight.tif")
-    tag = struct.pack("<HHI", 277, 3, 1)
-    path.write_bytes(path.read_bytes().replace(tag + b"\3", tag + b"\x08"))
+    tifffile.imwrite(path := tmp_path / "eight.tif", RGB[..., [0] * 8], planarconfig="contig")
     with pytest.raises(UserError, match=r"eight\.tif has 8 bands"):
         load_image(path)
     page = Image.fromarray(RGB[..., 0])

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -107,20 +109,31 @@ def test_palettes_that_differ_between_files_are_read_by_colour(files):
     assert stripes(files) == (["background", "#0000c8", "#fa3253"], [1, 0])
 
 
-def test_a_jpeg_mask_is_refused(files):
-    files.masks([0, 255, 0])
+def as_jpeg(files):
     for path in list(files.root.glob("masks/*/*.png")):
         Image.open(path).save(path.with_suffix(".jpg"))
         path.unlink()
-    with pytest.raises(UserError, match=r"train0\.jpg is a JPEG.*--mask-threshold"):
-        read_dataset(files.root)
-    assert read_dataset(files.root, mask_threshold=128).counts("val") == [43 * 96, 21 * 96]
 
 
-def test_a_smoothed_mask_is_refused(files):
-    files.masks([0, 255, 0])
+def smoothed(files):
     resave(files, lambda mask: mask.rotate(20, Image.Resampling.BILINEAR))
-    with pytest.raises(UserError, match="was smoothed"):
+
+
+@pytest.mark.parametrize("harm", [as_jpeg, smoothed])
+def test_blurred_black_and_white_masks_are_cut_at_128(files, harm):
+    files.masks([0, 255, 0])
+    harm(files)
+    white = (np.array(Image.open(next(files.root.glob("masks/val/*")))) >= 128).sum()
+    description = read_dataset(files.root)
+    assert description.counts("val") == [2 * (64 * 48 - white), 2 * white]
+    assert "two classes, cut at 128" in " ".join(description.problems)
+
+
+@pytest.mark.parametrize(("harm", "cause"), [(as_jpeg, "is a JPEG"), (smoothed, "was smoothed")])
+def test_blurred_masks_of_more_classes_are_refused(files, harm, cause):
+    files.masks([0, 255, 100])
+    harm(files)
+    with pytest.raises(UserError, match=cause):
         read_dataset(files.root)
 
 
@@ -194,6 +207,7 @@ def test_a_mask_of_the_stored_pixels_turns_with_its_image(files):
         ("{s}/{n}.png", "{s}_labels/{n}_L.png"),
         ("{s}_images/img_{n}.JPG", "{s}_masks/mask_{n}.png"),
         ("{s}/{n}.jpg", "{s}/{n}_mask.png"),
+        ("{s}/crack/Imgs/{n}.jpg", "{s}/crack/Imgs/{n}.png"),
         ("{s}/{n}_sat.jpg", "{s}/{n}_mask.png"),
         ("{s}/images/{n}.jpg", "{s}/GroundTruth/{n}.jpg.png"),
         ("images/{s}/scene{n}/0.jpg", "labels/{s}/scene{n}/0.png"),
@@ -222,3 +236,43 @@ def test_voc_lists_give_the_splits(files):
     splits = read_dataset(files.root).splits
     stems = {name: [sample.path.stem for sample in samples] for name, samples in splits.items()}
     assert stems == {"train": ["a.1", "c"], "val": ["b 2"]}
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("raw/scan_{n}.tif", "painted/scan_{n}_final.png"),
+        ("case{n}/t1.png", "case{n}/drawn.png"),
+        ("all/{n}a.png", "all/{n}b.png"),
+    ],
+)
+def test_the_proposed_globs_read_any_other_layout(files, image, mask):
+    for n in range(6):
+        files.image(image.format(n=n))
+        files.mask(mask.format(n=n), [0, 1])
+    with pytest.raises(UserError, match="--images") as refusal:
+        read_dataset(files.root)
+    images, masks = re.search("--images '(.*)' --masks '(.*)'", str(refusal.value)).groups()
+    samples = read_dataset(files.root, images=images, masks=masks).samples
+    expected = {files.root / image.format(n=n): files.root / mask.format(n=n) for n in range(6)}
+    assert {sample.path: sample.mask_path for sample in samples} == expected
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"), [("a/**/*", "b/**/*-m.*"), ("a/*/*.jpg", "./b/*/*-M.png")]
+)
+def test_globs_pair_by_what_their_wildcards_match(files, images, masks):
+    for name in ("train/x.1", "train/y", "val/x.1"):
+        files.image(f"a/{name}.jpg")
+        files.mask(f"b/{name}-m.png", [0, 1])
+    splits = read_dataset(files.root, images=images, masks=masks).splits
+    assert [sample.mask_path for sample in splits["val"]] == [files.root / "b/val/x.1-m.png"]
+    with pytest.raises(UserError, match="matches no image"):
+        read_dataset(files.root, images=images, masks="c/*")
+
+
+def test_magnetic_tiles_are_two_classes_whatever_their_folders(shared):
+    description = check_dataset(shared / "data/exports/magnetic_tile")
+    assert description.classes == ["background", "foreground"]
+    assert {sample.path.suffix for sample in description.samples} == {".jpg"}
+    assert len(list(description.samples)) == 12

@@ -142,9 +142,13 @@ def test_stray_pixels_do_not_make_white_unlabelled(files):
         mask = Image.open(path)
         mask.paste(1, (0, 0, 3, 1))
         mask.save(path)
-    with pytest.raises(UserError, match=r"but for 12 pixels.*--mask-threshold 128"):
+    assert read_dataset(files.root).counts("val") == [16 * 96, 48 * 96]
+    for path in files.root.glob("masks/*/*.png"):
+        mask = Image.open(path)
+        mask.paste(1, (0, 0, 3, 4))  # now it may be a rare class
+        mask.save(path)
+    with pytest.raises(UserError, match=r"but for 48 pixels.*--mask-threshold 128"):
         read_dataset(files.root)
-    assert read_dataset(files.root, mask_threshold=128).counts("val") == [16 * 96, 48 * 96]
     description = inspect_dataset(files.root, ignore_value=255)
     assert summarise(description)["splits"]["val"]["unlabelled"] == 0.75
     assert ["unlabelled", "75.0%", "75.0%"] in map(

@@ -1,6 +1,5 @@
 """COCO JSON, as COCO, Roboflow, CVAT, Label Studio and LabelMe lay it out."""
 
-import cmath
 import math
 import posixpath
 from array import array
@@ -11,7 +10,7 @@ from typing import Any
 
 from swin_mm.data.class_names import clean_name
 from swin_mm.data.folder import Folder, Reports, read_json, stem, words
-from swin_mm.data.geometry import Box, Mask, Size, as_polygon, as_rle, extent
+from swin_mm.data.geometry import Box, Mask, Size, as_polygon, as_rle, extent, turned
 from swin_mm.data.info import EVERY_CLASS, DatasetInfo
 from swin_mm.data.instances import BAD_MASK, MISSING, Collector, Shape
 from swin_mm.data.splits import SPLIT_WORDS, SPLITS, name_splits
@@ -261,7 +260,7 @@ def _shape(
                 f"{image} has a box with an angle or a bbox_mode that tools read in several ways: "
                 f"{annotation['bbox']}. Export polygons, or boxes as [left, top, width, height]."
             )
-        corners = _turned(box, degrees)
+        corners = turned(box, degrees)
         box, mask = extent(corners), corners if fill else mask
     crowd = crowd or label == EVERY_CLASS or _is_set(annotation.get("ignore"))
     return Shape(label, box, mask, area if type(area) in (int, float) else None, crowd)
@@ -288,13 +287,6 @@ def _box(annotation: Record) -> tuple[Box | None, float]:
     if width >= 0 <= height:  # a box dragged up or left has a negative side
         return (x, y, x2, y2), degrees
     return (min(x, x2), min(y, y2), max(x, x2), max(y, y2)), degrees
-
-
-def _turned(box: Box, degrees: float) -> Mask:
-    near, far = complex(*box[:2]), complex(*box[2:])
-    centre, half, turn = (near + far) / 2, (far - near) / 2, cmath.rect(1, math.radians(degrees))
-    corners = (centre + turn * z for z in (-half, half.conjugate(), half, -half.conjugate()))
-    return [array("d", (round(value, 6) for z in corners for value in (z.real, z.imag)))]
 
 
 def _mask(folder: Reports, image: str, value: Any) -> Mask | None:

@@ -74,7 +74,8 @@ def read_labelme(folder: Folder, files: dict[str, Record]) -> DatasetInfo:
         )
     folder.accounted.update(files)
     description = collector.describe("labelme", classes, list(range(1, len(classes) + 1)))
-    description.is_stacked = True
+    for sample in description.samples:
+        sample.is_stacked = True
     return description
 
 

@@ -30,6 +30,7 @@ _CITYSCAPES = {
     **{32: "motorcycle", 33: "bicycle"},
 }
 _STRAY = 0.02  # of the pixels at 0 and of those at 255
+_BLURRED, _SLIP = 0.2, 9  # the most grey: a share of all pixels; pixels of one value in a file
 _VOC_VOID = COLOUR | 0xE0E0C0
 _VOID_NAMES = {"background", "_background_", "void", "ignore", "unlabeled", "unlabelled", "unknown"}
 
@@ -40,15 +41,20 @@ class _Class(NamedTuple):
     codes: list[int]
 
 
-def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> DatasetInfo:
-    """A description with its classes and their coding, and no samples yet."""
+def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> tuple[DatasetInfo, MaskCoding]:
+    """A description with its classes and no samples yet, and the coding of their labels."""
     table, options = find_class_table(folder) or _known_table(scans), folder.options
     coloured = _colour_table(table)
-    by_colour = options.mask_threshold is None and _reads_colours(scans, coloured)
+    threshold = options.mask_threshold
+    may_be_two = options.ignore_value is None and not _names_more(table)
+    if threshold is None and may_be_two and _are_black_and_white(scans):
+        folder.report("The masks lie almost all at 0 or 255, so they are two classes, cut at 128.")
+        threshold = 128
+    by_colour = threshold is None and _reads_colours(scans, coloured)
     held = {name: set(coded_counts(scan, by_colour)) for name, scan in scans.items()}
     where = {code: name for name, codes in reversed(held.items()) for code in codes}
 
-    if (threshold := options.mask_threshold) is not None:
+    if threshold is not None:
         bright = {code for code in where if max(code_colour(code)) >= threshold}
         classes = _two_classes(table, [*where.keys() - bright], [*bright])
     else:
@@ -60,7 +66,8 @@ def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> DatasetInfo:
         elif where.keys() == {0, 255} and not _names_255(table):
             classes = _two_classes(table, [0], [255])
         else:
-            _refuse_nearly_binary(scans, by_colour, table, options.ignore_value)
+            if may_be_two:
+                _refuse_nearly_binary(scans, by_colour)
             classes = _by_value(table, where, held, options.ignore_value)
 
     classes = [c for c in classes if c.codes != [options.ignore_value] and c.name != "__ignore__"]
@@ -84,8 +91,9 @@ def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> DatasetInfo:
         raise _unknown_code(table, unknown[0], where[unknown[0]])
 
     ids = [entry.id for entry in merged.values()]
-    description = DatasetInfo(folder.root, "masks", "semantic", list(merged), ids)
-    description.coding = MaskCoding(labels, by_colour)
+    description = DatasetInfo(
+        folder.root, "masks", "semantic", list(merged), ids, has_class_masks=True
+    )
     in_colour = max(where) >= COLOUR and threshold is None
     if not table or table.source == "ADE20K":
         description.positions = list(range(len(ids))) if table or ids == [0, 255] else ids
@@ -96,7 +104,7 @@ def describe_classes(folder: Folder, scans: dict[str, MaskScan]) -> DatasetInfo:
         description.palette = [code_colour(entry.codes[0]) for entry in merged.values()]
     elif listed.keys() >= merged.keys():
         description.palette = [listed[name] for name in merged]
-    return description
+    return description, MaskCoding(labels, by_colour)
 
 
 def coded_counts(scan: MaskScan, by_colour: bool) -> dict[int, int]:
@@ -175,12 +183,30 @@ def _refuse_smoothed(scans: dict[str, MaskScan]) -> None:
             )
 
 
-def _refuse_nearly_binary(
-    scans: dict[str, MaskScan], by_colour: bool, table: ClassTable | None, ignored: int | None
-) -> None:
-    """A few stray pixels in black and white masks must not make all of the white unlabelled."""
-    if ignored is not None or (table and (len(table.rows) > 2 or _names_255(table))):
-        return
+def _names_more(table: ClassTable | None) -> bool:
+    """Whether it rules out that the masks are black and white."""
+    return table is not None and (len(table.rows) > 2 or _names_255(table))
+
+
+def _are_black_and_white(scans: dict[str, MaskScan]) -> bool:
+    """Whether their other values come from compression, smoothing or a slip, and are no classes."""
+    greys, largest = np.zeros(257), 0
+    for scan in scans.values():
+        for code, pixels in scan.counts.items():
+            greys[min(max(code_colour(code)), 256)] += pixels
+            largest = max(largest, pixels * (code not in (0, 255)))
+    others, total = greys[1:255], greys.sum()
+    if not (largest and greys[0] and greys[240:256].any()) or greys[256]:
+        return False
+    if any(scan.is_lossy for scan in scans.values()):
+        return bool(greys[16:240].sum() < _BLURRED * total)
+    if any(scan.is_blended for scan in scans.values()):
+        return bool(4 * others[:16].max() < others.sum() < _BLURRED * total)
+    return largest <= _SLIP
+
+
+def _refuse_nearly_binary(scans: dict[str, MaskScan], by_colour: bool) -> None:
+    """Small regions in black and white masks must not make all of the white unlabelled."""
     pixels = sum(
         (Counter(coded_counts(scan, by_colour)) for scan in scans.values()), Counter[int]()
     )

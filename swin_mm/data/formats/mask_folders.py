@@ -3,11 +3,13 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import lru_cache
 from itertools import product
 
-from swin_mm.data.folder import Folder, fold, stem, words
+from swin_mm.data.folder import Folder, fold, stem, suffix, words
 from swin_mm.data.formats.mask_classes import coded_counts, describe_classes
+from swin_mm.data.formats.mask_globs import pair_by_globs
 from swin_mm.data.formats.mask_objects import describe_objects, holds_objects
 from swin_mm.data.info import IGNORE, DatasetInfo, Sample
 from swin_mm.data.instances import RESIZED, find_frames, misfit, refuse_if_mostly_resized
@@ -31,6 +33,7 @@ _MASK_ENDING = re.compile(
     r"[-_. ](masks?|labels?|gt|seg|segmentation|ann|annotation|lab|l|m|manual\d?"
     r"|gt(fine|coarse)_label(train)?ids)$"
 )
+_PHOTO_SUFFIXES = ".jpg", ".jpeg", ".webp", ".tif", ".tiff"
 _IMAGE_ENDING = re.compile(r"(_leftimg8bit|_sat|_training|_test)$")
 
 
@@ -42,6 +45,8 @@ def looks_like_labels(name: str) -> bool:
 
 def find_pairs(folder: Folder) -> dict[str, list[str]]:
     """The images that each mask could belong to: one, if all is well. Empty if no mask has any."""
+    if folder.options.images and folder.options.masks:
+        return pair_by_globs(folder, folder.options.images, folder.options.masks)
     names = [name for name in folder.images if not _OTHER.search(name)]
     # A word in a folder above everything, such as `road_segmentation`, says nothing.
     common = len(posixpath.commonpath(names or [""]))
@@ -84,7 +89,25 @@ def find_pairs(folder: Folder) -> dict[str, list[str]]:
         pairs[mask] = next(filter(None, tries), [])
     if not any(pairs.values()):
         pairs = {mask: _owner(mask, by_stem) for mask in pairs}
+    if not any(pairs.values()):
+        pairs = _beside_photos(folder)
     return pairs if any(pairs.values()) else {}
+
+
+def _beside_photos(folder: Folder) -> dict[str, list[str]]:
+    """`x.png` beside `x.jpg`, unless it is the same picture in another format."""
+    pairs = {
+        mask: photos
+        for mask in folder.selected(folder.having(".png", ".gif", ".bmp"))
+        if (photos := [n for n in folder.namesakes(mask) if suffix(n) in _PHOTO_SUFFIXES])
+    }
+    with suppress(UserError):
+        for mask in list(pairs)[:1]:
+            if len((scan := scan_mask(folder.root / mask)).counts) > 256 or (
+                len(scan.counts) > 64 and max(scan.counts.values()) < sum(scan.counts.values()) / 4
+            ):
+                return {}
+    return pairs
 
 
 def _owner(mask: str, by_stem: dict[tuple[str, tuple[str, ...] | None], list[str]]) -> list[str]:
@@ -135,11 +158,10 @@ def read_masks(folder: Folder, pairs: dict[str, list[str]]) -> DatasetInfo:
 def _describe_classes(
     folder: Folder, samples: list[tuple[Sample, list[str], int]], scans: dict[str, MaskScan]
 ) -> DatasetInfo:
-    description = describe_classes(folder, scans)
-    coding = description.coding
-    assert coding is not None
+    description, coding = describe_classes(folder, scans)
     for sample, (mask,), orientation in samples:
         sample.mask_path, sample.mask_orientation = folder.root / mask, orientation
+        sample.coding = coding
         pixels: Counter[int] = Counter()
         for code, count in coded_counts(scans[mask], coding.by_colour).items():
             pixels[coding.labels[code]] += count

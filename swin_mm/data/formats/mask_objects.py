@@ -11,6 +11,7 @@ from swin_mm.data.class_names import ClassTable, find_class_table
 from swin_mm.data.folder import Folder, stem
 from swin_mm.data.info import EVERY_CLASS, IGNORE, DatasetInfo, Instance, Sample
 from swin_mm.data.mask_files import MaskScan, read_codes
+from swin_mm.data.predicted import records_in
 from swin_mm.errors import UserError
 from swin_mm.ops.rle import MaskCrop, encode_mask
 
@@ -23,7 +24,7 @@ _REMEDY = "Pass --mask-values objects if each {} is one object, or {}."
 def holds_objects(folder: Folder, masks_of: list[list[str]], scans: dict[str, MaskScan]) -> bool:
     """Whether the masks, which are listed for each image, are of objects rather than of classes."""
     options, groups = folder.options, [masks for masks in masks_of if len(masks) > 1]
-    if options.mask_values == "objects":
+    if options.mask_values == "objects" or any(one.get("objects") for one in records_in(folder)):
         return True
     if groups:
         stems = Counter(stem(name) for masks in groups for name in masks)

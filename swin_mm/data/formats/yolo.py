@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 
 from swin_mm.data.class_names import ClassRow, ClassTable, clean_name, find_class_table
-from swin_mm.data.folder import Folder, fold, stem
+from swin_mm.data.folder import LABELS_RECORD, Folder, fold, stem
 from swin_mm.data.geometry import as_polygon
 from swin_mm.data.info import DatasetInfo
 from swin_mm.data.instances import Collector, Shape
@@ -177,9 +177,8 @@ def _configured_splits(folder: Folder, name: str, config: dict[str, Any]) -> dic
     splits = {split: list(dict.fromkeys(images)) for split, images in splits.items()}
     for split in ("val", "test"):
         if split in splits and splits[split] == splits.get("train"):
-            folder.report(
-                f"{name} gives the training images as {split} too; that entry is not used."
-            )
+            if not folder.having(LABELS_RECORD):  # we write it so, as Ultralytics needs both
+                folder.report(f"{name} gives the training images as {split} too; it is not used.")
             del splits[split]
     if "train" in splits and "val" not in splits:  # it may say `val` where the folder is `valid`
         taken = {image for images in splits.values() for image in images}
