@@ -18,7 +18,8 @@ test-gpu: .venv/.installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
 	$(BIN)/pytest tests/cuda
 	$(BIN)/python tools/benchmark.py --device cuda
-	$(BIN)/python tools/benchmark.py --device cuda --attention triton
+	SWIN_MM_TRITON=1 $(BIN)/pytest tests/cuda
+	SWIN_MM_TRITON=1 $(BIN)/python tools/benchmark.py --device cuda
 
 # Moves constraints.txt to the latest releases that fit together. The next `make` installs them.
 upgrade: | $(BIN)/python

@@ -62,7 +62,7 @@ def train(
         flags["weights"] = os.path.abspath(place) if os.path.exists(place) else str(place)
     work_dir = work_dir or flags.get("cfg_options", {}).get("work_dir")
     if folders and not work_dir:
-        name = Path(source.filename or "run").stem.split("_fpn_")[0].split("_160k_")[0]
+        name = re.split("_(?:fpn|160k|50e)_", Path(source.filename or "run").stem)[0]
         name = Path(source.load_from).parent.name if "continues" in source else name
         work_dir = Path("work_dirs", "_".join([name, *(folder.name for folder in folders)]))
 

@@ -11,7 +11,10 @@ _PACKAGE = Path(__file__).parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _RELEASES = "https://github.com/SwinTransformer/storage/releases/download"
-_SWIN, _SHUFFLE = "Swin authors", "Shuffle paper"
+_OPENMMLAB = "https://download.openmmlab.com"
+_ON_COCO = "mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco"
+_ON_ADE = "mask2former_swin-t_8xb2-160k_ade20k-512x512"
+_SWIN, _SHUFFLE, _ZOO = "Swin authors", "Shuffle paper", "OpenMMLab"
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,18 @@ MODELS = {
     "cascade-mask-rcnn_shuffle-b": Model(_cascade("shuffle-b"), 146, _coco(52.2, 45.3), _SHUFFLE),
     "cascade-rcnn_swin-t": Model(_cascade("swin-t", "cascade-rcnn"), 78),
     "cascade-rcnn_shuffle-t": Model(_cascade("shuffle-t", "cascade-rcnn"), 78),
+    "retinanet_swin-t": Model("retinanet/retinanet_swin-t_fpn_1x_coco.py", 38),
+    "retinanet_shuffle-t": Model("retinanet/retinanet_shuffle-t_fpn_1x_coco.py", 39),
+    "mask2former_swin-t": Model(
+        "mask2former/mask2former_swin-t_50e_coco.py", 47, _coco(47.7, 44.7), _ZOO,
+        f"{_OPENMMLAB}/mmdetection/v3.0/mask2former/{_ON_COCO}/{_ON_COCO}_20220508_091649-01b0f990.pth"),
+    "mask2former_shuffle-t": Model("mask2former/mask2former_shuffle-t_50e_coco.py", 48),
+    "mask2former-semantic_swin-t": Model(
+        "mask2former/mask2former-semantic_swin-t_160k_ade20k-512x512.py", 47, "ADE20K mIoU 48.66",
+        _ZOO,
+        f"{_OPENMMLAB}/mmsegmentation/v0.5/mask2former/{_ON_ADE}/{_ON_ADE}_20221203_234230-7d64e5dd.pth"),
+    "mask2former-semantic_shuffle-t": Model(
+        "mask2former/mask2former-semantic_shuffle-t_160k_ade20k-512x512.py", 48),
     "upernet_swin-t": Model(_uper("swin-t"), 60, "ADE20K mIoU 44.51", _SWIN, _segmentor("tiny")),
     "upernet_swin-s": Model(_uper("swin-s"), 81, "ADE20K mIoU 47.64", _SWIN, _segmentor("small")),
     "upernet_swin-b": Model(_uper("swin-b"), 121, "ADE20K mIoU 48.13", _SWIN, _segmentor("base")),

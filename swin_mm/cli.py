@@ -58,7 +58,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--amp": dict(action="store_true", help="mixed precision, where the device has it"),
     "--device": dict(help="cpu, cuda or cuda:N (default: a GPU if there is one)"),
     "--split": dict(help="train, val (the default), test or all"),
-    "--tta": dict(action="store_true", help="multi-scale and mirrored testing (UPerNet)"),
+    "--tta": dict(action="store_true", help="multi-scale and flipped testing (UPerNet)"),
     "--tile": dict(type=_tile, metavar="PX|off",
                    help="cut images into squares of this side, at their own resolution"),
     "--min-score": dict(type=float, metavar="S",

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from mmengine.registry import DefaultScope
 
 from swin_mm.data.shapes import write_shapes
+from swin_mm.models import family_of
 from swin_mm.openmmlab.config import load_config
 
 gc.set_threshold(100_000)  # as our commands do
@@ -44,6 +45,27 @@ def shared():
     return folder
 
 
+def shrink_queries(config, widths):
+    """Two heads of 32 channels, which the CPU kernels take."""
+    head = config.model.get("panoptic_head") or config.model.decode_head
+    head.update(in_channels=widths, feat_channels=64, out_channels=64, num_queries=12)
+    (head.get("train_cfg") or config.model.train_cfg).num_points = 200
+    for part, layers in ((head.pixel_decoder.encoder, 1), (head.transformer_decoder, 3)):
+        part.num_layers = layers
+        for name, layer in part.layer_cfg.items():
+            if name != "_scope_":
+                layer.embed_dims = 64
+                layer.update({"feedforward_channels": 64} if "ffn" in name else {"num_heads": 2})
+    head.positional_encoding.num_feats = head.pixel_decoder.positional_encoding.num_feats = 32
+    family_of(config).set_classes(3)
+    if "decode_head" in config.model:
+        config.model.data_preprocessor.size = (64, 64)
+    else:
+        config.model.test_cfg.max_per_image = 12
+        config.model.data_preprocessor.batch_augments = None
+    return config
+
+
 def shrink(name, wide=False):
     """A catalog config with a tiny model of three classes and random weights.
 
@@ -55,6 +77,13 @@ def shrink(name, wide=False):
     model.backbone.update(
         embed_dims=widths[0], depths=[2, 2, 2, 2], num_heads=[1, 2, 4, 8], init_cfg=None
     )
+    if "mask2former" in name:
+        return shrink_queries(config, widths)
+    if "retinanet" in name:
+        model.neck.update(in_channels=widths[1:], out_channels=channels)
+        model.bbox_head.update(in_channels=channels, feat_channels=channels, stacked_convs=1)
+        model.bbox_head.num_classes = 3
+        return config
     if "decode_head" in model:
         model.decode_head.update(in_channels=widths, channels=channels, num_classes=3)
         model.auxiliary_head.update(in_channels=widths[2], channels=channels, num_classes=3)

@@ -46,7 +46,13 @@ def read(path):
 
 @pytest.mark.parametrize(
     "name",
-    [f"{head}_{b}-t" for head in HEADS for b in ("swin", "shuffle")] + ["cascade-rcnn_swin-t"],
+    [f"{head}_{b}-t" for head in HEADS for b in ("swin", "shuffle")]
+    + [
+        "cascade-rcnn_swin-t",
+        "retinanet_swin-t",
+        "mask2former_shuffle-t",
+        "mask2former-semantic_swin-t",
+    ],
 )
 def test_train_resume_test_and_predict(name, tiny_file, shapes, tmp_path):
     work, out = tmp_path / "run", tmp_path / "out"
@@ -60,10 +66,12 @@ def test_train_resume_test_and_predict(name, tiny_file, shapes, tmp_path):
     run("test", work / "best.pth", "--work-dir", tmp_path / "test")
     scores = read(tmp_path / "test/metrics.json")
     assert scores == read(work / "metrics.json")
-    assert ("coco/segm_mAP" in scores, "mIoU" in scores) == ("mask" in name, "uper" in name)
+    is_semantic = "uper" in name or "semantic" in name
+    has_masks = "mask" in name and not is_semantic
+    assert ("coco/segm_mAP" in scores, "mIoU" in scores) == (has_masks, is_semantic)
 
     run("predict", work / "best.pth", shapes / "val", "--out", out)
-    if "upernet" in name:
+    if is_semantic:
         labels = np.array(Image.open(out / "masks/val_001.png"))
         assert labels.shape == (192, 192)
         assert labels.max() <= 3
@@ -185,7 +193,7 @@ def test_check_exits_non_zero_only_where_training_cannot_start(shapes, tmp_path,
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("train upernet_shuffle-t --data {data}", "drive.google.com.*--weights none"),
+        ("train best.pth", "best.pth does not exist"),
         ("train mask-rcnn_swin-t", "data/coco.*--data"),
         ("train mask-rcnn_swin-t --data nowhere", "nowhere"),
         ("train mask-rcnn_swin-t --size 300", "need --data"),

@@ -16,6 +16,7 @@ def stock(name):
     [
         ("mmdet::htc/htc_r50_fpn_1x_coco", "instance", [80] * 6),  # not its 183 kinds of stuff
         ("mmdet::solov2/solov2_r50_fpn_1x_coco", "instance", [80]),
+        ("mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco", "instance", []),
         ("mmdet::rtmdet/rtmdet-ins_s_8xb32-300e_coco", "instance", [80]),
         ("mmdet::ms_rcnn/ms-rcnn_r50_fpn_1x_coco", "instance", [80] * 3),
         ("mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco", "box", [80]),
@@ -34,6 +35,7 @@ def test_stock_models_are_known_by_their_class(name, task, heads):
     [
         ("mmdet::panoptic_fpn/panoptic-fpn_r50_fpn_1x_coco", "PanopticFPN"),
         ("mmdet::maskformer/maskformer_r50_ms-16xb1-75e_coco", "MaskFormer"),
+        ("mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco-panoptic", "Mask2Former"),
         ("mmdet::rpn/rpn_r50_fpn_1x_coco", "RPN"),
     ],
 )

@@ -46,7 +46,9 @@ class Row:
 
 
 def _predict(head: str, cpu: float, gpu: float, calls: tuple[int, int]) -> Row:
-    check = agreement.values if head == "upernet" else agreement.detections
+    check = (
+        agreement.values if head in ("upernet", "mask2former-semantic") else agreement.detections
+    )
     work = partial(Prediction, head)
     return Row(work, {"stock": cpu}, {"stock": gpu}, calls, check, amp={"stock": 2.5})
 
@@ -67,6 +69,12 @@ ROWS = {
     "mask-rcnn-train": _train("mask-rcnn", 3, 1.5, 0.65),
     "cascade-predict": _predict("cascade-mask-rcnn", 3, 1.5, SLOW),
     "cascade-train": _train("cascade-mask-rcnn", 2, 1.5, None),
+    "mask2former-predict": _predict("mask2former", 2, 2, SLOW),
+    "mask2former-train": _train("mask2former", 1.5, 1.5, None),
+    "mask2former-semantic-predict": _predict("mask2former-semantic", 2, 2, SLOW),
+    "mask2former-semantic-train": _train("mask2former-semantic", 1.5, 1.5, None),
+    "retinanet-predict": _predict("retinanet", 2, 2, SLOW),
+    "retinanet-train": _train("retinanet", 1.5, 1.5, None),
     "fine-tuned": Row(FineTuned, {"OpenVINO": None}, {}, QUICK, tolerance=1e-3),
     "swin-forward": Row(_FORWARD, dict.fromkeys(_SWINS, 1.4), {"stock": 3, **_COMPILED}, QUICK),
     "swin-backward": Row(_BOTH, dict.fromkeys(_SWINS, 1.3), {"stock": 2}, QUICK, memory=(0.6, 0.5)),
@@ -253,6 +261,8 @@ def main(argv: list[str] | None = None) -> int:
         if chosen == ["fine-tuned"]:
             parser.error("the fine-tuned row needs --checkpoint and --image")
         chosen = [name for name in chosen if name != "fine-tuned"]
+    if settings.model_size != "t":  # they have a config for Swin-T alone
+        chosen = [name for name in chosen if not name.startswith(("mask2former", "retinanet"))]
     if settings.model_size == "b":  # Mask R-CNN has no published Swin-B model
         chosen = [name for name in chosen if "mask-rcnn" not in name and name != "scaling"]
 

@@ -19,6 +19,8 @@ from swin_mm.ops.norm import batch_norm
 from swin_mm.ops.tokens import drop_path_mask
 from swin_mm.ops.windows import Arrangement, Layout, bias_rows, window_layout
 
+FROM_SWIN = "swin_mm.FromSwin"  # the type of an `init_cfg` that the runner carries out
+
 
 class WindowAttention(nn.Module):
     """Attention within windows, with a learned bias per head for each relative position."""
@@ -207,6 +209,10 @@ class Backbone(BaseModule):
                 raise UserError(
                     "a backbone's init_cfg must be None or dict(type='Pretrained', "
                     f"checkpoint=...), not {self.init_cfg}"
+                )
+            if self.init_cfg.get("type") == FROM_SWIN:
+                raise UserError(
+                    f"{FROM_SWIN} needs training images: use runner_type='swin_mm.Runner'"
                 )
             load_weights(self, self.init_cfg["checkpoint"], prefix=self.init_cfg.get("prefix"))
         self._is_init = True

@@ -127,11 +127,11 @@ class ShuffleBlock(nn.Module):
 
             bias, layout = attention.bias_and_layout(x)
             x = branches.add_attention(x, first, drop, bias, layout, attention.scale)
-            return branches.add_mlp(self._connect(x), last, drop, gelu=False)
-        x = self._connect(add_branch(x, attention, normalise(self.norm1, x, False), drop))
+            return branches.add_mlp(self.connect(x), last, drop, gelu=False)
+        x = self.connect(add_branch(x, attention, normalise(self.norm1, x, False), drop))
         return add_branch(x, mlp, normalise(self.norm3, x, False), drop)
 
-    def _connect(self, x: Tensor) -> Tensor:
+    def connect(self, x: Tensor) -> Tensor:
         """Add the neighbour-window connection."""
         if self.local is None:
             return x

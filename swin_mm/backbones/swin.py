@@ -106,15 +106,15 @@ class SwinBlock(nn.Module):
         layers = [nn.ModuleList([nn.Linear(channels, hidden)]), nn.Linear(hidden, channels)]
         self.ffn: Any = nn.ModuleDict({"layers": nn.ModuleList(layers)})
 
-    def _mlp(self, x: Tensor) -> Tensor:
+    def mlp(self, x: Tensor) -> Tensor:
         (expand,), reduce = self.ffn.layers
         kernels = self.attn["w_msa"].backend != "torch"
 
-        def mlp(tokens: Tensor) -> Tensor:
+        def expanded(tokens: Tensor) -> Tensor:
             hidden = project_normed(self.norm2, expand, tokens, kernels)
             return project_after(GELU, (hidden,), reduce)
 
-        return in_strips(mlp, x.flatten(0, 2), expand.out_features).view_as(x)
+        return in_strips(expanded, x.flatten(0, 2), expand.out_features).view_as(x)
 
     def forward(self, x: Tensor) -> Tensor:
         drop = self.drop if self.training else 0.0
@@ -128,7 +128,7 @@ class SwinBlock(nn.Module):
             x = branches.add_attention(x, first, drop, bias, layout, attention.scale)
             return branches.add_mlp(x, second, drop, gelu=True)
         x = add_branch(x, lambda kept: attention(kept, self.norm1), x, drop)
-        return add_branch(x, self._mlp, x, drop)
+        return add_branch(x, self.mlp, x, drop)
 
 
 class SwinStage(nn.Module):

@@ -10,12 +10,14 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 
 from swin_mm import weights
+from swin_mm.backbones.base import FROM_SWIN
 from swin_mm.config_parts import datasets_in
 from swin_mm.engine import distributed, provenance, resume
 from swin_mm.engine.base_runner import BaseRunner
 from swin_mm.engine.batches import seed_all
 from swin_mm.engine.classes import check_head_classes, check_same_classes, check_stock_labels
 from swin_mm.engine.console import format_scores
+from swin_mm.engine.from_swin import start_from_swin
 from swin_mm.engine.heap import keeping_freed_memory
 from swin_mm.engine.loop import TrainLoop
 from swin_mm.engine.optimizer import build_optimizer
@@ -206,9 +208,15 @@ class Runner(BaseRunner):
             return
         if self._load_from and hasattr(self.network, "backbone"):
             self.network.backbone.init_cfg = None  # its download would only be overwritten
+        backbone: Any = getattr(self.network, "backbone", None)
+        start = getattr(backbone, "init_cfg", None)
+        if from_swin := isinstance(start, dict) and start.get("type") == FROM_SWIN:
+            backbone.init_cfg = None
         seed_all(self.seed)
         with self.console.aloud():
             self.network.init_weights()
+            if from_swin:
+                start_from_swin(self)
 
     def load_or_resume(self) -> None:
         if not hasattr(self, "record"):  # `val` on its own

@@ -3,13 +3,16 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from mmengine.config import Config
 
 from swin_mm import catalog
-from swin_mm.config_parts import each
+from swin_mm.backbones.base import FROM_SWIN
+from swin_mm.config_parts import each, type_name
 from swin_mm.data import DatasetInfo, Places, SplitRecord, check_dataset
 from swin_mm.engine.distributed import process_count
 from swin_mm.engine.provenance import record_to_continue
@@ -17,10 +20,11 @@ from swin_mm.errors import UserError
 from swin_mm.finetune.earlier import load_source
 from swin_mm.finetune.recipe import fine_tune
 from swin_mm.inference.loading import ModelName
-from swin_mm.log import warn
+from swin_mm.log import log, warn
 from swin_mm.models import family_of
 from swin_mm.openmmlab.config import load_config
 from swin_mm.weights import is_backbone_only, read_checkpoint
+from swin_mm.weights.layouts import find_backbones
 
 Options = Mapping[str, Any]
 _SIZES = range(32, 8193)
@@ -71,9 +75,12 @@ def make_config(
     start = _choose_weights(config, model, weights)
 
     if data is not None:
+        _start_shuffle_from_swin(config.model.backbone)
         record = record or (record_to_continue(start) if start else None)
         description = check_dataset(data, family_of(config).task, record=record, **data_options)
         warn_of_problems(description)
+        if description.task != "semantic" and weights is None and not start:
+            _mention_published(config)
         batch_size = cfg_options.get("train_dataloader.batch_size", batch_size or 2)
         step_size = cfg_options.get("effective_batch_size") or batch_size * process_count()
         if not all(type(images) is int and images > 0 for images in (batch_size, step_size)):
@@ -108,6 +115,12 @@ def warn_of_problems(description: DatasetInfo) -> None:
             warn(problem)
 
 
+def _mention_published(config: Config) -> None:
+    with suppress(UserError):
+        catalog.published_weights(config.filename or "")
+        log("Starting from ImageNet. On everyday objects, --weights published usually does better")
+
+
 def _choose_weights(
     config: Config, model: ModelName, weights: str | Path | None
 ) -> dict[str, Any] | None:
@@ -128,6 +141,20 @@ def _choose_weights(
         return None
     config.load_from = source
     return checkpoint
+
+
+def _start_shuffle_from_swin(backbone: Any) -> None:
+    """Unless the user has Shuffle's own ImageNet weights, which only a browser can fetch."""
+    source = (backbone.get("init_cfg") or {}).get("checkpoint")
+    if not (source and type_name(backbone) == "ShuffleTransformer"):
+        return
+    if urlsplit(source).hostname == "drive.google.com":
+        swins = (load_config(f"upernet_swin-{size}").model.backbone for size in "tsb")
+        twins = (s for s in swins if all(s[k] == backbone.get(k) for k in ("embed_dims", "depths")))
+        if twin := next(twins, None):
+            backbone.init_cfg = dict(type=FROM_SWIN, checkpoint=twin.init_cfg.checkpoint)
+    elif "Shuffle" not in find_backbones(read_checkpoint(source)["state_dict"]).values():
+        backbone.init_cfg = dict(backbone.init_cfg, type=FROM_SWIN)
 
 
 def _stretch_schedule(config: Config, epochs: int) -> None:

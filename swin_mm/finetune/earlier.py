@@ -31,7 +31,9 @@ def load_source(model: ModelName) -> Config:
         )
     flip = stamp["config"].get("started_with", {}).get("flags", {}).get("flip")
     start = dict(load_from=os.path.abspath(model), continues=dict(flip=flip))
-    return Config((weights.stored_config(checkpoint) or {}) | start)
+    config = Config((weights.stored_config(checkpoint) or {}) | start)
+    config.visualizer.vis_backends = [dict(type="LocalVisBackend")]  # as in any config
+    return config
 
 
 def scale_of(config: Config) -> Scale | None:

@@ -1,5 +1,5 @@
 """Subclasses of the stock necks and heads: the same parameters and results, less work."""
 
-from swin_mm.heads import detection, segmentation
+from swin_mm.heads import detection, mask2former, segmentation
 
-__all__ = ["detection", "segmentation"]
+__all__ = ["detection", "mask2former", "segmentation"]

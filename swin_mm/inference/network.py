@@ -5,7 +5,7 @@ Validation, `test`, `predict` and `Predictor` all take it, with a torch model or
 
 import math
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import cv2
@@ -20,6 +20,7 @@ from swin_mm.inference.preprocessing import Normaliser, Prepared, zoom_of
 from swin_mm.inference.tiling.grid import MIN_TILE, Tile
 from swin_mm.inference.tiling.instances import CONFIDENT, detect_in_tiles
 from swin_mm.inference.tiling.labels import STRIDE, label_in_tiles, label_type
+from swin_mm.log import warn
 from swin_mm.models import family_of
 from swin_mm.models.detector import Detections
 from swin_mm.ops.pixels import resize_argmax
@@ -35,6 +36,7 @@ class Network:
         self.normalise, self.tile = Normaliser(self.family.model), config.get("tile")
         self.graph: Any = model if isinstance(model, OnnxModel) else self.family.graph(model)
         self.zoom, self.uncapped = zoom_of(config) if self.tile else 1, config.get("uncapped")
+        self._warn_once = cache(warn)
 
     @torch.no_grad()
     def __call__(self, prepared: Prepared) -> Detections | np.ndarray:
@@ -72,6 +74,11 @@ class Network:
             found, smaller = self._detect(pixels, meta), max(tile.size) * 2 // 3
             if MIN_TILE <= smaller < side * 0.7 and self._is_full(found, pixels.shape):
                 return self._objects(prepared, tile, smaller)
+            if (found.scores >= CONFIDENT).sum() >= 0.95 * (cap := self.family.max_objects):
+                self._warn_once(
+                    f"an image fills the model's {cap} {self.family.slots}, so some of its objects "
+                    "may be missing. Pass a smaller --tile"
+                )
             return found
 
         return detect_in_tiles(detect, area.size, side, self.family.nms_iou)

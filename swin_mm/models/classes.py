@@ -28,7 +28,7 @@ def describe_classes(config: Config, checkpoint: Mapping[str, Any], name: str) -
     """
     meta = weights.dataset_meta(checkpoint)
     family = family_of(config)
-    configured = next((head["num_classes"] for head in family.heads()), None)
+    configured = family.classes
     count = family.count_classes(checkpoint["state_dict"]) or configured
     if count != configured:
         family.set_classes(count)

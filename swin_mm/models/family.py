@@ -83,6 +83,11 @@ class Family:
 
         return list(search(self.model))
 
+    @property
+    def classes(self) -> int | None:
+        """How many the config gives it."""
+        return next((head["num_classes"] for head in self.heads()), None)
+
     def set_classes(self, count: int) -> None:
         for head in self.heads():
             head["num_classes"] = count

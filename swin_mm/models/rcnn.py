@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from swin_mm import weights
 from swin_mm.config_parts import each
-from swin_mm.models.detector import Detector
-from swin_mm.models.family import ClassLayer, Graph, Plan, Rates
+from swin_mm.models.detector import Detector, keep_anchors, use_group_norm
+from swin_mm.models.family import ClassLayer, Plan, Rates
 from swin_mm.registry import FAMILIES
 
 
@@ -42,8 +40,7 @@ class RCNN(Detector):
             small, large = np.percentile(plan.sides, [5, 95])
             low = int(np.clip(round(small / 4), 2, 8))
             anchors.scales = [low, int(np.clip(round(large / 64), math.ceil(1.4 * low), 12))]
-        elif stored := weights.stored_config(plan.start):  # a trained RPN is tied to its anchors
-            anchors.update(stored["model"].get("rpn_head", {}).get("anchor_generator", {}))
+        keep_anchors(model.rpn_head, "rpn_head", plan)
 
         if plan.data.has_ignored_regions:
             for stage in [model.train_cfg.rpn, *each(model.train_cfg.rcnn)]:
@@ -62,17 +59,3 @@ class RCNN(Detector):
             multiples={"conv_logits": 5.0} if self.task == "instance" else {},
             muon={"_head": 3.0, "neck": 3.0, **last_layers},
         )
-
-    def graph(self, module: Any) -> Graph | None:
-        def detect(*inputs: Tensor) -> list[Tensor]:
-            return [part for part in module.detect(*inputs) if part is not None]
-
-        return detect if getattr(module, "can_detect", False) else None
-
-
-def use_group_norm(part: dict, name: str, plan: Plan) -> None:
-    """Fresh layers get GroupNorm, which suits small batches; trained ones stay as they are."""
-    keys = [key for key in (plan.start or {}).get("state_dict", ()) if name in key]
-    if not keys or any(".gn." in key for key in keys):
-        width = part.get("conv_out_channels") or part["out_channels"]
-        part["norm_cfg"] = dict(type="GN", num_groups=math.gcd(32, max(width // 2, 1)))

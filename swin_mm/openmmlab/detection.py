@@ -23,6 +23,12 @@ def _suppress_in_float32(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module, "batched_nms", _in_float32)
 
 
+@wrapt.when_imported("mmcv.ops.multi_scale_deform_attn")
+def _sample_in_float32(module: ModuleType) -> None:
+    """On a GPU the places take the values' dtype, and bfloat16 has 128 steps from 0.5 to 1."""
+    wrapt.wrap_function_wrapper(module, "MultiScaleDeformableAttnFunction.forward", _in_float32)
+
+
 @wrapt.when_imported("mmdet.models.roi_heads.roi_extractors.single_level_roi_extractor")
 def _pool_in_float32(module: ModuleType) -> None:
     """The extractor casts RoIs to the features' dtype, so half precision moves them."""

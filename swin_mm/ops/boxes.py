@@ -1,6 +1,6 @@
 """Box arithmetic that traces at any size. Boxes are (x1, y1, x2, y2), in float32 at least."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import log
 
 import torch
@@ -60,3 +60,18 @@ def best_overlaps(boxes: Tensor, others: Tensor) -> Tensor:
         union = ((right - left) * (bottom - top) + area).sub_(shared).clamp_(min=1e-6)
         torch.maximum(best, shared.div_(union).amax(dim=0), out=best)
     return best
+
+
+def soft_nms(
+    boxes: Tensor, scores: Tensor, decay: Callable[[Tensor], Tensor], min_score: float
+) -> tuple[Tensor, Tensor]:
+    """Soft-NMS (Bodla et al., 2017): indices and scores, best first. `decay` takes IoUs."""
+    left, kept, final = torch.arange(len(boxes), device=boxes.device), [], []
+    while len(left):
+        best = int(scores.argmax())
+        kept.append(left[best])
+        final.append(scores[best])
+        scores = scores * decay(best_overlaps(boxes[left], boxes[left[best, None]]))
+        stays = (scores >= min_score).index_fill_(0, left.new_tensor(best), False)
+        left, scores = left[stays], scores[stays]
+    return (torch.stack(kept), torch.stack(final)) if kept else (left, scores)

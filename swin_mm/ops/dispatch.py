@@ -3,6 +3,7 @@
 Costs are multiply-adds per pair of input and output channels, so they compare across methods.
 """
 
+import os
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -102,8 +103,8 @@ def _has_triton(device: torch.device) -> bool:
 
 
 def uses_triton(x: Tensor) -> bool:
-    """Whether our Triton kernels can work on `x`."""
-    eager = x.is_cuda and not exporting()
+    """Whether our Triton kernels work on `x`. No GPU has run them, so they must be asked for."""
+    eager = x.is_cuda and not exporting() and os.environ.get("SWIN_MM_TRITON") == "1"
     return eager and x.dtype in TRITON_DTYPES and x.numel() > 0 and _has_triton(x.device)
 
 

@@ -1,6 +1,6 @@
 """Resize class logits and reduce them in strips, never holding classes × the full image."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -16,6 +16,7 @@ from swin_mm.ops import dispatch
 from swin_mm.ops.cpu import host
 from swin_mm.ops.precision import upcast
 from swin_mm.ops.resample import resize_matrix
+from swin_mm.ops.rle import MaskCrop
 
 _PARTS = 32  # strips of an image that the threads share
 
@@ -182,6 +183,41 @@ def resize_argmax(logits: Tensor, size: tuple[int, int], **steps: Any) -> Tensor
             for strip, source, weights in _strips(image, rows, columns):
                 out[strip] = _resize_strip(image[:, source], weights, columns).argmax(-1)
     return labels.view(*logits.shape[:-3], *size)
+
+
+def resize_masks(
+    logits: Tensor, padded: Sequence[int], unpadded: Sequence[int], size: Sequence[int]
+) -> Iterator[tuple[MaskCrop, float]]:
+    """Where each of (N, h, w) logits is positive, and the mean probability there.
+
+    They are resized to `padded`, cropped to `unpadded` and resized to `size`, but only around
+    their positive cells.
+    """
+    axes = (_Axis(p, s, 0, p - u) for p, u, s in zip(padded, unpadded, size, strict=True))
+    taps = [axis.taps(cells) for axis, cells in zip(axes, logits.shape[1:], strict=True)]
+    down, across = (
+        torch.zeros(len(cells), count).scatter_add_(1, *map(torch.from_numpy, (cells, weights)))
+        for (cells, weights), count in zip(taps, logits.shape[1:], strict=True)
+    )
+
+    def span(is_positive: np.ndarray, cells: np.ndarray) -> tuple[slice, slice]:
+        if not (near := np.flatnonzero(is_positive[cells].any(axis=1))).size:
+            return slice(0, 0), slice(0, 0)
+        return slice(near[0], near[-1] + 1), slice(cells[near].min(), cells[near].max() + 1)
+
+    for mask in logits.float().cpu():
+        positive = mask.numpy() > 0
+        (rows, high), (columns, wide) = (span(positive.any(1 - i), taps[i][0]) for i in (0, 1))
+        with torch.autocast("cpu", enabled=False):
+            lines = mask[high, wide] @ across[columns, wide].T
+            step, total = dispatch.strip_elements(mask) // max(lines.shape[1], 1) + 1, 0.0
+            pixels = np.empty((rows.stop - rows.start, lines.shape[1]), bool)
+            for top in range(0, len(pixels), step):
+                strip = down[rows, high][top : top + step] @ lines
+                np.greater(strip.numpy(), 0, out=pixels[top : top + step])
+                total += float(F.threshold(strip.sigmoid_(), 0.5, 0, inplace=True).sum())
+        crop = MaskCrop(int(columns.start), int(rows.start), pixels)
+        yield crop, total / max(int(np.count_nonzero(pixels)), 1)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -24,7 +24,7 @@ class MaskCrop(NamedTuple):
         pixels = self.pixels[rows, columns]
         return MaskCrop(max(x, 0), max(y, 0), pixels if pixels.size else pixels[:0, :0])
 
-    def region(self, canvas: np.ndarray) -> np.ndarray:
+    def region(self, canvas: Any) -> Any:
         """The part of an image that it covers."""
         return canvas[self.top :, self.left :][: self.pixels.shape[0], : self.pixels.shape[1]]
 

@@ -28,6 +28,7 @@ def device(request, monkeypatch):
     """Where the kernels run: on the CPU under TRITON_INTERPRET=1, or else on the GPU."""
     torch.manual_seed(0)
     if os.environ.get("TRITON_INTERPRET") != "1":
+        monkeypatch.setenv("SWIN_MM_TRITON", "1")
         return request.getfixturevalue("cuda")
 
     def uses_triton(x):

@@ -59,7 +59,11 @@ def save_checkpoint():
         model = build(config)
         state = model.state_dict()
         for key, value in state.items():
-            if value.ndim > 1 and value.is_floating_point() and "fc_reg" not in key:
+            if (
+                value.ndim > 1
+                and value.is_floating_point()
+                and "_reg" not in key.replace("rpn_reg", "")
+            ):
                 value.normal_(std=(1 / value[0].numel()) ** 0.5)
             elif key.endswith(("conv_seg.bias", "conv_logits.bias")):
                 value.zero_()

@@ -14,8 +14,11 @@ onnx = pytest.importorskip("onnx", reason="ONNX Runtime has no Python 3.15 build
 pytestmark = pytest.mark.usefixtures("onnxruntime")
 
 SEGMENTOR, DETECTOR = "upernet_swin-t", "mask-rcnn_swin-t"
-QUICK = [SEGMENTOR, DETECTOR, "cascade-mask-rcnn_shuffle-t"]
+QUICK = [SEGMENTOR, DETECTOR, "cascade-mask-rcnn_shuffle-t", "mask2former_swin-t"]
 SLOW = [
+    "retinanet_swin-t",
+    "mask2former-semantic_swin-t",
+    "mask2former_shuffle-t",
     "upernet_shuffle-t",
     "mask-rcnn_shuffle-t",
     "cascade-mask-rcnn_swin-t",

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import torch
 
 import swin_mm  # isort: skip
 
-from mmcv.ops import RoIAlign, batched_nms, nms, sigmoid_focal_loss
+from mmcv.ops import RoIAlign, batched_nms, nms, soft_nms, softmax_focal_loss
 
 
 def greedy(boxes, scores, threshold, offset):
@@ -43,10 +44,42 @@ def test_roi_align_reads_a_ramp_at_bin_centres_and_has_the_right_gradient():
 
 
 def test_other_ops_fail_with_their_name_and_the_remedy():
-    with pytest.raises(swin_mm.UserError, match=r"sigmoid_focal_loss_forward.*replace mmcv-lite"):
-        sigmoid_focal_loss(torch.zeros(1, 2), torch.zeros(1, dtype=torch.long))
+    with pytest.raises(swin_mm.UserError, match=r"softmax_focal_loss_forward.*replace mmcv-lite"):
+        softmax_focal_loss(torch.zeros(1, 2), torch.zeros(1, dtype=torch.long))
     with pytest.raises(swin_mm.UserError, match="pool_mode='max'"):
         RoIAlign(2, pool_mode="max")(torch.zeros(1, 1, 4, 4), torch.zeros(1, 5))
+
+
+def test_a_missing_op_is_named_when_the_model_is_built(tiny_config):
+    config = tiny_config("mask-rcnn_swin-t")
+    config.model.roi_head.mask_head.upsample_cfg = dict(type="carafe", scale_factor=2)
+    with pytest.raises(swin_mm.UserError, match="CARAFEPack"):
+        swin_mm.registry.MODELS.parent.build(dict(config.model, _scope_="mmdet"))
+
+
+@pytest.mark.parametrize(
+    ("method", "order", "scores"),
+    [
+        ("naive", [0, 2], [0.9, 0.5]),
+        ("linear", [0, 2, 1], [0.9, 0.5, 0.8 * 0.4]),
+        ("gaussian", [0, 2, 1], [0.9, 0.5, 0.8 * math.exp(-0.36 / 0.5)]),
+    ],
+)
+def test_soft_nms_of_two_boxes_that_overlap_by_six_tenths(method, order, scores):
+    boxes = torch.tensor([[0, 0, 4, 1], [1, 0, 5, 1], [9, 9, 10, 10.0]])
+    found, kept = soft_nms(boxes, torch.tensor([0.9, 0.8, 0.5]), method=method)
+    assert kept.tolist() == order and found[:, :4].equal(boxes[order])
+    assert found[:, 4].tolist() == pytest.approx(scores)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_naive_soft_nms_is_greedy_suppression(offset):
+    torch.manual_seed(0)
+    corners, scores = torch.rand(60, 2) * 10, 0.1 + torch.rand(60)
+    boxes = torch.cat([corners, corners + 1 + torch.rand(60, 2) * 5], 1)
+    kept = soft_nms(boxes, scores, 0.3, method="naive", offset=offset)[1]
+    assert kept.tolist() == greedy(boxes.tolist(), scores.tolist(), 0.3, offset)
+    assert not len(soft_nms(boxes[:0], scores[:0])[1])
 
 
 def test_class_offsets_do_not_merge_half_precision_boxes():

@@ -113,7 +113,7 @@ def test_a_models_own_labels_train_without_a_score(tiny_config, shapes, tmp_path
 
 
 def test_tensorboard_receives_losses_and_scores(tiny_config, shapes, tmp_path):
-    options = {"visualizer.vis_backends": [{"type": "TensorboardVisBackend"}], "report": False}
+    options = {"visualizer.vis_backends.0.type": "TensorboardVisBackend", "report": False}
     settings = dict(epochs=1, size=64, work_dir=tmp_path, cfg_options=options)
     run = swin_mm.train(tiny_config("upernet_swin-t"), shapes, **settings)
     events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")))).Reload()

@@ -107,6 +107,7 @@ class _WholeModel(Workload):
         self.enlarge(1)
         if self.semantic:
             self.config.model.data_preprocessor.size = self.size
+        self.config.model.data_preprocessor.pop("batch_augments", None)  # pads to one size
         self.model = build(self.config.model, self.device).train(self.training)
 
     def enlarge(self, pixels: float) -> tuple[int, int]:
@@ -161,8 +162,9 @@ class Prediction(_WholeModel):
                 scores = found.scores.float().cpu().numpy()
                 return {"quartiles of the scores": np.quantile(scores, [0.25, 0.5, 0.75])}
             fields = {"boxes": found.bboxes, "scores": found.scores, "labels": found.labels}
-            fields["masks"] = found.masks[:, ::4, ::4]
-            return {key: value.float().cpu().numpy() for key, value in fields.items()}
+            masks = found.get("masks", torch.zeros(len(found), 1, 1))
+            fields["masks"], kept = masks[:, ::4, ::4], found.scores.cpu() > 0
+            return {key: value.float().cpu()[kept].numpy() for key, value in fields.items()}
         return {"logits": self.result.seg_logits.data[:, ::3, ::3].float().cpu().numpy()}
 
 

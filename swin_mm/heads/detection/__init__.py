@@ -1,4 +1,4 @@
-"""Mask R-CNN and Cascade R-CNN. mmdet's models load only when one of these is asked for."""
+"""R-CNNs and RetinaNet. mmdet's models load only when one of these is asked for."""
 
 from swin_mm.registry import MODELS
 
@@ -8,3 +8,4 @@ MODELS.declare("swin_mm.heads.detection.rpn", "RPNHead")
 MODELS.declare("swin_mm.heads.detection.roi_heads", "StandardRoIHead", "CascadeRoIHead")
 MODELS.declare("swin_mm.heads.detection.extractor", "SingleRoIExtractor")
 MODELS.declare("swin_mm.heads.detection.mask_head", "FCNMaskHead")
+MODELS.declare("swin_mm.heads.detection.retinanet", "RetinaNet")

@@ -3,14 +3,36 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from mmcv import ops
 from mmdet.models.task_modules.coders import DeltaXYWHBBoxCoder
 from torch import Tensor
 
 from swin_mm.errors import UserError
+from swin_mm.ops import dispatch
 from swin_mm.ops.boxes import apply_deltas, clip, survivors
 from swin_mm.ops.precision import upcast
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """ONNX Runtime's own is exact only to about 1e-7, which reorders a trained RPN's low scores."""
+    return 1 / (1 + torch.exp(-x)) if torch.compiler.is_exporting() else x.sigmoid()
+
+
+def highest(scores: Tensor, count: int) -> Tensor:
+    """The places of each row's first `count`, if positive, in a stable descending sort."""
+    if dispatch.plain_cpu(scores) and len(scores) == 1 and 0 < count < scores.shape[1]:
+        values = scores[0].detach().numpy()
+        rivals = torch.from_numpy(np.flatnonzero(~(values < np.partition(values, -count)[-count])))
+        return rivals[scores[:, rivals].argsort(descending=True, stable=True)[:, :count]]
+    order = scores.sort(descending=True).indices
+    return order[:, :count] if count > 0 else order
+
+
+def per_anchor(level: Tensor, width: int) -> Tensor:
+    """(N, shapes · width, H, W) -> (N, H · W · shapes, width)."""
+    return level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width)
 
 
 def can_decode(coder: Any) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from mmdet.models import dense_heads
@@ -14,32 +13,18 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from swin_mm.heads.detection.assigner import AnchorAssigner, accelerate_assigner
-from swin_mm.heads.detection.boxes import batched_nms, can_decode, decode
-from swin_mm.ops import dispatch
+from swin_mm.heads.detection.boxes import (
+    batched_nms,
+    can_decode,
+    decode,
+    highest,
+    per_anchor,
+    sigmoid,
+)
 from swin_mm.ops.conv import accelerate, conv3x3, pointwise_conv
 from swin_mm.ops.cpu.matmul import linear
 from swin_mm.ops.precision import constant, upcast
 from swin_mm.registry import MODELS
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    """ONNX Runtime's own is exact only to about 1e-7, which reorders a trained RPN's low scores."""
-    return 1 / (1 + torch.exp(-x)) if torch.compiler.is_exporting() else x.sigmoid()
-
-
-def _highest(scores: Tensor, count: int) -> Tensor:
-    """The places of each row's first `count`, if positive, in a stable descending sort."""
-    if dispatch.plain_cpu(scores) and len(scores) == 1 and 0 < count < scores.shape[1]:
-        values = scores[0].detach().numpy()
-        rivals = torch.from_numpy(np.flatnonzero(~(values < np.partition(values, -count)[-count])))
-        return rivals[scores[:, rivals].argsort(descending=True, stable=True)[:, :count]]
-    order = scores.sort(descending=True).indices
-    return order[:, :count] if count > 0 else order
-
-
-def _per_anchor(level: Tensor, width: int) -> Tensor:
-    """(N, shapes · width, H, W) -> (N, H · W · shapes, width)."""
-    return level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, width)
 
 
 @MODELS.register_module()
@@ -85,11 +70,11 @@ class RPNHead(dense_heads.RPNHead):
         anchors = self.prior_generator.grid_priors(sizes, logits[0].dtype, logits[0].device)
         candidates = []
         for level, (logit, delta) in enumerate(zip(logits, deltas, strict=True)):
-            logit = _per_anchor(logit, self.cls_out_channels)
-            score = (_sigmoid(logit) if self.use_sigmoid_cls else logit.softmax(dim=2))[..., 0]
-            best = _highest(score, cfg.get("nms_pre", -1))  # (N, candidates)
+            logit = per_anchor(logit, self.cls_out_channels)
+            score = (sigmoid(logit) if self.use_sigmoid_cls else logit.softmax(dim=2))[..., 0]
+            best = highest(score, cfg.get("nms_pre", -1))  # (N, candidates)
             own = best + torch.arange(len(score), device=best.device)[:, None] * score.shape[1]
-            delta, score = _per_anchor(delta, 4).flatten(0, 1)[own], score.flatten()[own]
+            delta, score = per_anchor(delta, 4).flatten(0, 1)[own], score.flatten()[own]
             candidates.append((anchors[level][best], delta, score, torch.full_like(best, level)))
         priors, offsets, *rest = (torch.cat(part, dim=1) for part in zip(*candidates, strict=True))
         decoded, proposals = decode(self.bbox_coder, priors, offsets, image_sizes), []

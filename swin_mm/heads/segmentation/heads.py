@@ -53,9 +53,14 @@ def _recomputing(layer: Callable[[Tensor], Tensor], make_input: Callable[[], Ten
 class FastHead(BaseDecodeHead):
     """Fused convolutions, and a loss that never holds full-size logits."""
 
+    is_fast = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         accelerate(self)
+
+    def logits(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self(inputs)
 
     def cls_seg(self, feat: Tensor) -> Tensor:
         if self.dropout is None or not self.dropout.training or not dispatch.plain_cpu(feat):

@@ -10,7 +10,6 @@ from mmseg.structures import SegDataSample
 from mmseg.utils import OptSampleList, SampleList
 from torch import Tensor
 
-from swin_mm.heads.segmentation.heads import FastHead
 from swin_mm.ops.cpu.host import recycling
 from swin_mm.ops.pixels import resize_argmax, resize_logits
 from swin_mm.registry import MODELS
@@ -61,12 +60,12 @@ class EncoderDecoder(segmentors.EncoderDecoder):
     @property
     def is_fast(self) -> bool:
         """Whether `logits` covers the model."""
-        return isinstance(self.decode_head, FastHead)
+        return getattr(self.decode_head, "is_fast", False)
 
     @recycling()
     def logits(self, inputs: Tensor) -> Tensor:
-        """(N, classes, H/4, W/4) for normalised images, by tensor operations alone."""
-        return self.decode_head(self.extract_feat(inputs))
+        """(N, classes, h, w), at any stride, for normalised images, by tensor operations alone."""
+        return self.decode_head.logits(self.extract_feat(inputs))
 
     def predict(self, inputs: Tensor, data_samples: OptSampleList = None) -> SampleList:
         whole = self.test_cfg is not None and self.test_cfg.get("mode", "whole") == "whole"

@@ -153,9 +153,14 @@ def _trace(graph: _Graph, example: tuple[Tensor, ...], task: str, path: Path) ->
         ) from error
     assert program is not None
     ir = onnx_file.require("onnx_ir")
-    axes = {2: "rows", 3: "columns"} if task == "semantic" else {0: "instances"}
+    axes = (
+        {2: "rows", 3: "columns"}
+        if task == "semantic"
+        else {0: "instances", 1: "rows", 2: "columns"}
+    )
     for output in program.model.graph.outputs:  # in place of the formulas for their sizes
-        output.shape = ir.Shape([axes.get(*axis) for axis in enumerate(output.shape or ())])
+        sides = enumerate(output.shape or ())
+        output.shape = ir.Shape([n if isinstance(n, int) else axes.get(i) for i, n in sides])
     # Each node carries a stack trace, with this machine's paths.
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     program.save(path, external_data=False)
