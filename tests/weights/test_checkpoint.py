@@ -1,6 +1,7 @@
-"""Our format. data/format-1.pth is a run's best.pth, and is never to be written again.
+"""Our format. Each file in data/ is a run's best.pth, and is never to be written again.
 
-It is a tiny UPerNet that was trained to tell dark squares from light ones.
+They are tiny UPerNets. The first tells dark squares from light ones; the second, in tiles, tells
+cold from warm by the last of five 16-bit bands.
 """
 
 from pathlib import Path
@@ -31,6 +32,17 @@ def test_format_1_scales_each_image_by_its_own_values_but_for_a_hot_pixel():
     frame[50, 50] = 65535
     assert (predictor(frame).labels == expected).mean() > 0.99
     assert predictor.tile is None and predictor.min_score == 0.3
+
+
+@pytest.mark.parametrize("squares", [[[0, 1, 1, 0, 1], [1, 0, 1, 0, 0]], [[0, 0]], [[1, 1]]])
+def test_format_2_keeps_its_tile_and_the_meaning_of_its_values(squares):
+    truth = np.kron(squares, np.ones((64, 32), int))
+    image = np.random.default_rng(0).integers(900, 1100, (*truth.shape, 5), np.uint16)
+    image[truth == 1, 4] += 3000
+    predictor = Predictor(FORMAT_1.with_stem("format-2"))
+    result = predictor(image)
+    assert result.classes == ("cold", "warm") and predictor.tile == 64
+    assert (result.labels == truth).mean() > 0.95
 
 
 def test_format_1_opens_without_us():
