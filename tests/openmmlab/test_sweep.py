@@ -15,7 +15,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from mmengine.structures import InstanceData, PixelData
 
-SIZE = 192
+SIZE = 224  # the DETRs pick 900 of its tokens
 CONFIGS = {
     f"{package}::{path.parent.name}/{path.stem}": path
     for package in ("mmdet", "mmseg")
@@ -28,7 +28,7 @@ CONFIGS = {
 def reason_to_skip(path):
     model = Config.fromfile(path).model
     if "language_model" in model:
-        return "it takes a text prompt"
+        return "mmdet's text encoder calls batch_encode_plus, which transformers 5 lacks"
     return "it takes a video" if "track_head" in model else None
 
 
@@ -89,3 +89,14 @@ def test_a_stock_config_trains_and_predicts_on_our_backbone(name):
             if scores is not None and not semantic:
                 found[-1].append(scores.scores.sort().values[-10:])
     torch.testing.assert_close(*found, rtol=1e-2, atol=2e-3)
+
+
+def test_one_setting_puts_shuffle_into_a_stock_config():
+    config = Config.fromfile(CONFIGS["mmdet::swin/mask-rcnn_swin-t-p4-w7_fpn_1x_coco"])
+    setting = dict(_delete_=True, type="swin_mm.ShuffleTransformer")
+    config.merge_from_dict({"model.backbone": setting})
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        model = MODELS.build(config.model)
+    assert isinstance(model.backbone, swin_mm.ShuffleTransformer)
+    maps = model.extract_feat(torch.randn(2, 3, 64, 64))
+    assert [x.shape[1:3] for x in maps] == [(256, 16 >> level) for level in range(5)]
