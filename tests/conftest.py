@@ -83,6 +83,7 @@ def shrink(name, wide=False):
         model.neck.update(in_channels=widths[1:], out_channels=channels)
         model.bbox_head.update(in_channels=channels, feat_channels=channels, stacked_convs=1)
         model.bbox_head.num_classes = 3
+        model.test_cfg.score_thr = 0.001  # below its prior
         return config
     if "decode_head" in model:
         model.decode_head.update(in_channels=widths, channels=channels, num_classes=3)

@@ -51,7 +51,7 @@ def read_frames(path: Path) -> Iterator[tuple[np.ndarray, float]]:
         with _open(path) as video:
             if not (stream := video.streams.best("video")):
                 raise ValueError("it holds no picture")
-            stream.codec_context.options = {"err_detect": "explode"}  # or damage is painted over
+            stream.cctx.options = {"err_detect": "explode"}  # or damage is painted over
             period = 1 / float(stream.average_rate or _USUAL_RATE)
             end = 0.0
             for frame in video.decode(stream):
@@ -97,8 +97,9 @@ class VideoWriter(ExitStack):
         settings = {"preset": "veryfast", "crf": "20"}
         self._stream: Any = self._video.add_stream("libx264", options=settings, time_base=_TICK)
         zoom = min(1, _MAX_SIDE / max(size))
-        self._stream.width, self._stream.height = (2 * -int(-side * zoom // 2) for side in size)
-        self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", _TICK
+        codec = self._stream.cctx
+        codec.width, codec.height = (2 * -int(-side * zoom // 2) for side in size)
+        codec.pix_fmt, codec.time_base = "yuv420p", _TICK
         self.callback(lambda: self._video.mux(self._stream.encode()))
 
     def add(self, picture: Image.Image, time: float) -> None:

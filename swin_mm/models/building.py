@@ -49,8 +49,9 @@ def _with_our_heads(part: Any, scope: str) -> Any:
         name,
         f"{scope}.{name}",
     ):
-        stock = import_module(f"{scope}.registry").MODELS.get(name)
-        if stock and issubclass(MODELS.get(name), stock):  # mmseg's FPN is not mmdet's
+        # Both packages have an FPN and a Mask2FormerHead, and ours extends just one of each.
+        bases = (c for c in MODELS.get(name).__mro__ if not c.__module__.startswith("swin_mm."))
+        if next(bases) is import_module(f"{scope}.registry").MODELS.get(name):
             part["type"] = f"swin_mm.{name}"
     return part
 

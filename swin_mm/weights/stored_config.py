@@ -16,6 +16,7 @@ from swin_mm.errors import UserError
 from swin_mm.weights.checkpoint import name_of, stamp_of
 
 _VISUALIZERS = {"mmdet": "DetLocalVisualizer", "mmseg": "SegLocalVisualizer"}
+_SCOPES = "mmdet", "mmseg", "mmengine", "swin_mm"  # mmseg's Mask2Former has parts of mmdet's
 _BARE_DATASETS = {"mmdet": "BaseDetDataset", "mmseg": "BaseSegDataset"}
 _MODEL_REGISTRIES = ("MODELS", "TASK_UTILS")
 # Other datasets and metrics may unpickle the files that they are given.
@@ -164,7 +165,7 @@ class _Vetter:
         return value
 
     def _section(self, section: dict[Any, Any], name: Any, registries: tuple[str, ...]) -> dict:
-        if section.get("_scope_", self.scope) not in (self.scope, "mmengine", "swin_mm"):
+        if section.get("_scope_", self.scope) not in _SCOPES:
             raise _Refused(f"has the scope {section['_scope_']!r}")
         vetted: dict[Any, Any] = {}
         for key, value in section.items():
@@ -189,7 +190,7 @@ class _Vetter:
             return name
         scope, _, bare = name.rpartition(".")
         owners = [scope] if scope else [self.scope, "mmengine"]
-        for owner in (owner for owner in owners if owner in (self.scope, "mmengine", "swin_mm")):
+        for owner in (owner for owner in owners if owner in _SCOPES):
             for attribute in registries:
                 registry = getattr(import_module(f"{owner}.registry"), attribute, None)
                 if registry is None:

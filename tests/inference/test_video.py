@@ -20,7 +20,7 @@ def film(photo, tmp_path):
         (path := tmp_path / "in" / name).parent.mkdir(exist_ok=True)
         with av.open(path, "w", options=options) as video:
             stream = video.add_stream(codec, rate=10, width=80, height=60)
-            stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+            stream.cctx.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
             if rotation:
                 stream.set_display_rotation(rotation)
             for seed in range(count):

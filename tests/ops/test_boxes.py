@@ -3,7 +3,7 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swin_mm.heads.detection.rpn import _highest
+from swin_mm.heads.detection.boxes import highest
 from swin_mm.ops.boxes import survivors
 
 
@@ -26,4 +26,4 @@ def test_nms_equals_torchvisions_with_ties_and_empty_boxes(count, threshold, lim
 def test_the_highest_scores_are_those_of_a_whole_sort(values, count):
     scores = torch.tensor(values, dtype=torch.float32)
     expected = scores.sort(descending=True, stable=True).indices[: count if count > 0 else None]
-    assert _highest(scores[None], count)[0].equal(expected)
+    assert highest(scores[None], count)[0].equal(expected)

@@ -59,10 +59,10 @@ def differing(first, second):
 @pytest.mark.parametrize(
     ("name", "classes", "agnostic", "new"),
     [
-        ("cascade-mask-rcnn_swin-t", "abcde", False, {"fc_cls", "fc_reg", "conv_logits"}),
+        ("cascade-mask-rcnn_swin-t", "vwxyz", False, {"fc_cls", "fc_reg", "conv_logits"}),
         ("mask-rcnn_shuffle-t", "xyz", False, {"fc_cls", "fc_reg", "conv_logits"}),
         ("mask-rcnn_swin-t", "x", True, {"fc_cls", "conv_logits"}),
-        ("upernet_swin-t", "cab", False, {"conv_seg"}),
+        ("upernet_swin-t", "zyx", False, {"conv_seg"}),
         ("upernet_shuffle-t", ["A", "b ", "c"], False, set()),
     ],
 )
