@@ -11,6 +11,8 @@ from mmengine.registry import MODELS, DefaultScope
 from mmengine.structures import InstanceData, PixelData
 from mmseg.structures import SegDataSample
 
+import swin_mm
+
 NAMES = ["retinanet_swin-t", "mask2former_swin-t", "mask2former-semantic_swin-t"]
 
 
@@ -87,3 +89,24 @@ def test_predictions_are_stocks(tiny_config, name):
     torch.testing.assert_close(ours.scores, theirs.scores, rtol=0, atol=1e-4)
     torch.testing.assert_close(ours.bboxes, theirs.bboxes, rtol=0, atol=1e-2)
     assert "masks" not in theirs or (ours.masks != theirs.masks).sum() < 10
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stock_checkpoint_predicts_as_in_stock(tiny_config, name, tmp_path):
+    config = tiny_config(name)
+    _, stock = pair(config)
+    meta = {"dataset_meta": {"classes": ("a", "b", "c")}, "cfg": config.pretty_text}
+    torch.save({"state_dict": stock.state_dict(), "meta": meta}, tmp_path / "stock.pth")
+    for step in config.test_dataloader.dataset.pipeline:
+        if step["type"] == "Resize":
+            step["scale"] = (96, 64)
+    data = batch("semantic" in name, [0], (64, 96))
+    data["data_samples"][0].set_metainfo(dict(ori_shape=(64, 96), scale_factor=(1, 1)))
+    rgb = data["inputs"][0].flip(0).permute(1, 2, 0).numpy()
+    ours, (theirs,) = swin_mm.Predictor(tmp_path / "stock.pth", config)(rgb), stock.test_step(data)
+    if "semantic" in name:
+        assert np.mean(ours.labels == theirs.pred_sem_seg.data[0].numpy()) > 0.999
+    else:
+        best = theirs.pred_instances.scores.sort(descending=True).values[:3]
+        assert ours.scores[:3] == pytest.approx(best.numpy(), abs=1e-4)
