@@ -20,10 +20,17 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = 
     # What does not fit goes to torch, which says why.
     fits = dispatch.plain_cpu(x) and x.dim() == 4 and weight.shape[1:] == (x.shape[1], 3, 3)
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    if fits and weight.dtype == x.dtype and (side := dispatch.winograd_tile(x, len(weight))):
+    # Zero filters fill a wide layer's last vector, as for RetinaNet's 720 class scores.
+    count = len(weight)
+    spare = -count % dispatch.LANES * (count > 2 * dispatch.LANES)
+    if fits and weight.dtype == x.dtype and (side := dispatch.winograd_tile(x, count + spare)):
         from swin_mm.ops.cpu import winograd  # loads numba
 
-        return winograd.convolve(x, weight, bias, side, relu)
+        if not spare:
+            return winograd.convolve(x, weight, bias, side, relu)
+        weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, spare))
+        bias = None if bias is None else F.pad(bias, (0, spare))
+        return winograd.convolve(x, weight, bias, side, relu)[:, :count]
     # Where Winograd could have run, the map is too small to repay it, and so are its patches.
     if fits and dispatch.uses_kernels(x, *weight.shape[:2]) and dispatch.own_matmul(x, weight):
         patches = F.unfold(x, 3, padding=1).mT.unflatten(1, x.shape[2:])  # (N, H, W, C · 3 · 3)

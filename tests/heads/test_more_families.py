@@ -79,10 +79,6 @@ def test_predictions_are_stocks(tiny_config, name):
         assert (ours.pred_sem_seg.data != theirs.pred_sem_seg.data).float().mean() < 1e-3
         return
     ours, theirs = ours.pred_instances, theirs.pred_instances
-    if "retinanet" in name:
-        inputs = models[0].data_preprocessor(batch(False, [0]))["inputs"]
-        found = models[0].detect(inputs, *map(torch.tensor, ([75.0, 100], [0.5, 0.5], 0.05)))
-        ours = InstanceData(**dict(zip(("bboxes", "scores", "labels"), found, strict=True)))
     theirs = theirs[theirs.scores.argsort(descending=True, stable=True)]
     theirs = theirs[theirs.scores > 0]
     assert ours.labels.tolist() == theirs.labels.tolist() != []

@@ -32,6 +32,15 @@ def reason_to_skip(path):
     return "it takes a video" if "track_head" in model else None
 
 
+def fewer_classes(part):
+    """With random weights all of V3Det's 13,204 pass the threshold, and NMS takes hours."""
+    if isinstance(part, dict) and part.get("num_classes", 0) > 1000:
+        part["num_classes"] = 80
+    for item in part.values() if isinstance(part, dict) else part:
+        if isinstance(item, dict | list):
+            fewer_classes(item)
+
+
 def sample_for(model):
     meta = dict(img_shape=(SIZE, SIZE), ori_shape=(SIZE, SIZE), scale_factor=(1, 1), img_path="")
     labels = torch.zeros(1, SIZE, SIZE, dtype=torch.long)
@@ -54,6 +63,7 @@ def test_a_stock_config_trains_and_predicts_on_our_backbone(name):
     if reason := reason_to_skip(CONFIGS[name]):
         pytest.skip(reason)
     config = Config.fromfile(CONFIGS[name])
+    fewer_classes(config.model)
     config.model.pop("pretrained", None)
     config.model.data_preprocessor.pop("batch_augments", None)  # they pad to the training size
     if "size" in config.model.data_preprocessor:

@@ -296,3 +296,14 @@ def test_an_empty_cache_file_is_compiled_again(tmp_path):
             patch.syspath_prepend(tmp_path)
             patch.delitem(sys.modules, "mine", raising=False)
             assert import_module("mine").twice(4) == 8
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_wide_layer_of_any_width_takes_winograd(has_bias, monkeypatch):
+    calls, convolve = [], winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *args: calls.append(1) or convolve(*args))
+    shapes = [(1, 64, 48, 48), (180, 64, 3, 3), (180,)][: 2 + has_bias]
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
+    expected = with_gradients(lambda *args: F.conv2d(*args, padding=1), *inputs)
+    assert max(map(error, with_gradients(conv3x3, *inputs), expected, strict=True)) < 1e-12
+    assert calls

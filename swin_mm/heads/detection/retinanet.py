@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from mmdet.models import dense_heads, detectors
 from mmdet.models.task_modules import AnchorGenerator
+from mmdet.structures import SampleList
+from mmengine.structures import InstanceData
 from torch import Tensor
 
 from swin_mm.heads.detection.assigner import accelerate_assigner
@@ -18,7 +20,7 @@ from swin_mm.heads.detection.boxes import (
 )
 from swin_mm.ops.conv import accelerate
 from swin_mm.ops.cpu.host import recycling
-from swin_mm.ops.precision import upcast
+from swin_mm.ops.precision import constant, upcast
 from swin_mm.registry import MODELS
 
 
@@ -62,3 +64,14 @@ class RetinaNet(detectors.RetinaNet):
         boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
         kept, scores = batched_nms(boxes, scores, labels, cfg["nms"], cfg["max_per_img"])
         return boxes[kept], scores, labels[kept]
+
+    def predict(
+        self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
+    ) -> SampleList:
+        if not (self.can_detect and rescale):
+            return super().predict(batch_inputs, batch_data_samples, rescale)
+        for image, sample in zip(batch_inputs.split(1), batch_data_samples, strict=True):
+            facts = sample.img_shape[:2], sample.scale_factor, self.test_cfg.get("score_thr", 0)
+            boxes, scores, labels = self.detect(image, *(constant(x, upcast(image)) for x in facts))
+            sample.pred_instances = InstanceData(bboxes=boxes, scores=scores, labels=labels)
+        return batch_data_samples
