@@ -53,7 +53,8 @@ def sample_for(model):
     from mmdet.structures.mask import BitmapMasks
 
     objects = InstanceData(bboxes=torch.tensor([[30, 40, 150, 120.0]]), labels=torch.tensor([1]))
-    objects.masks = BitmapMasks(labels.numpy().astype(np.uint8), SIZE, SIZE)
+    if model.with_mask or hasattr(model, "panoptic_head"):
+        objects.masks = BitmapMasks(labels.numpy().astype(np.uint8), SIZE, SIZE)
     return DetDataSample(metainfo=meta, gt_instances=objects, gt_sem_seg=PixelData(sem_seg=labels))
 
 
@@ -79,6 +80,7 @@ def test_a_stock_config_trains_and_predicts_on_our_backbone(name):
 
     with DefaultScope.overwrite_default_scope(config.default_scope):
         model, theirs = revert_sync_batchnorm(MODELS.build(config.model)), MODELS.build(stock)
+        model.init_weights()
         loss, _ = model.parse_losses(model(**model.data_preprocessor(batch(2), True), mode="loss"))
         loss.backward()
         gradient = model.backbone.patch_embed.projection.weight.grad
