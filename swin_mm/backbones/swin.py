@@ -28,7 +28,6 @@ from swin_mm.registry import MODELS
 # Arguments that stock configs pass, with the values that this backbone implements.
 _STOCK_ARGUMENTS: dict[str, list] = {
     "patch_size": [4],
-    "strides": [(4, 2, 2, 2), [4, 2, 2, 2]],
     "patch_norm": [True],
     "drop_rate": [0],
     "attn_drop_rate": [0],
@@ -173,13 +172,14 @@ class SwinTransformer(Backbone):
         **stock: Any,
     ) -> None:
         refuse_authors_names(stock)
+        strides = [4] + [2] * (len(depths) - 1)
+        usual = _STOCK_ARGUMENTS | {"strides": [tuple(strides), strides]}
         for name, value in stock.items():
-            if name not in _STOCK_ARGUMENTS and name not in _WITHOUT_EFFECT:
+            if name not in usual and name not in _WITHOUT_EFFECT:
                 raise UserError(f"SwinTransformer has no argument {name!r}")
-            if value not in _STOCK_ARGUMENTS.get(name, [value]):
+            if value not in usual.get(name, [value]):
                 raise UserError(
-                    f"SwinTransformer implements only {name}={_STOCK_ARGUMENTS[name][0]!r}, "
-                    f"not {value!r}"
+                    f"SwinTransformer implements only {name}={usual[name][0]!r}, not {value!r}"
                 )
         super().__init__(
             depths=depths,

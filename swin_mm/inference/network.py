@@ -63,7 +63,7 @@ class Network:
     def _objects(self, prepared: Prepared, area: Tile, side: int) -> Detections:
         """Those in an area, in tiles. One that fills the model's cap is cut into smaller ones."""
 
-        def detect(tile: Tile) -> Detections:
+        def detect(tile: Tile, may_cut: bool = True) -> Detections:
             tile = Tile(*np.add(tile, area[:2] * 2).tolist())
             if not self.tile and side >= max(prepared.meta["ori_shape"][:2]):
                 pixels, meta = prepared.pixels[:], prepared.meta
@@ -72,7 +72,9 @@ class Network:
                 factors = pixels.shape[1] / tile.size[1], pixels.shape[0] / tile.size[0]
                 meta = {"ori_shape": tile.size, "scale_factor": factors}
             found, smaller = self._detect(pixels, meta), max(tile.size) * 2 // 3
-            if MIN_TILE <= smaller < side * 0.7 and self._is_full(found, pixels.shape):
+            if not may_cut:
+                return found
+            if smaller >= MIN_TILE and self._is_full(found, pixels.shape):
                 return self._objects(prepared, tile, smaller)
             if (found.scores >= CONFIDENT).sum() >= 0.95 * (cap := self.family.max_objects):
                 self._warn_once(
@@ -81,7 +83,8 @@ class Network:
                 )
             return found
 
-        return detect_in_tiles(detect, area.size, side, self.family.nms_iou)
+        survey = partial(detect, may_cut=False)  # it looks for large objects alone
+        return detect_in_tiles(detect, area.size, side, self.family.nms_iou, survey)
 
     def _is_full(self, found: Detections, shape: tuple[int, ...]) -> bool:
         """Whether the cap, or that on proposals behind it, may have cost a confident object."""

@@ -107,3 +107,16 @@ def test_an_object_is_whole_though_the_tiles_inside_it_see_nothing():
         lambda tile: perfect(tile.of(scene) * (not tile.of(scene).all())), (500, 500), 128, 0.5
     )
     assert np.array_equal(Masks(found.crops, scene.shape), [scene > 0])
+
+
+def test_one_view_of_a_small_image_serves_all_its_large_objects():
+    scene, windows = np.zeros((192, 192), int), []
+    for row in range(12):
+        scene[16 * row : 16 * row + 8, 4:188] = row + 1
+
+    def survey(window):  # it sees nothing, so that no object is settled
+        windows.append(window)
+        return perfect(0 * window.of(scene))
+
+    found = detect_in_tiles(lambda tile: perfect(tile.of(scene)), scene.shape, 128, 0.5, survey)
+    assert windows == [(0, 0, 192, 192)] and len(found.boxes) == 12

@@ -48,10 +48,12 @@ class _Grid:
         )
 
 
-def detect_in_tiles(detect: Detect, size: tuple[int, int], side: int, nms_iou: float) -> Detections:
+def detect_in_tiles(
+    detect: Detect, size: tuple[int, int], side: int, nms_iou: float, survey: Detect | None = None
+) -> Detections:
     """Run `detect` on each tile, and merge what the tiles' edges cut or their overlaps repeat.
 
-    `detect` also gets windows wider than `side`, around large objects, which it shrinks.
+    `survey`, or else `detect`, gets windows wider than `side` around large objects, to shrink.
     """
     tiles, pieces = list[Tile](), list[_Piece]()
     for tile in tiles_of(size, side):
@@ -68,7 +70,7 @@ def detect_in_tiles(detect: Detect, size: tuple[int, int], side: int, nms_iou: f
             whole.append(max(views, key=lambda piece: piece.score))
         elif not grid.sees_whole(box):  # or else it is a scrap that a fuller view did not confirm
             joined.append(_join(group, box, grid))
-    kept = _nms(whole + _look_again(detect, joined, grid), nms_iou)
+    kept = _nms(whole + _look_again(survey or detect, joined, grid), nms_iou)
     return Detections(
         _boxes(kept).astype(np.float32),
         np.array([piece.score for piece in kept], np.float32),
@@ -128,12 +130,17 @@ def _look_again(detect: Detect, joined: list[_Piece], grid: _Grid) -> list[_Piec
     """
     joined.sort(key=lambda piece: -_area(piece.box))
     search, settled, replaced, accepted = _index(joined), set[int](), set[int](), list[_Piece]()
+    has_seen_all = False
     for number, piece in enumerate(joined):
         sides, centre = piece.box[2:] - piece.box[:2], (piece.box[2:] + piece.box[:2]) / 2
         if number in settled or piece.score < CONFIDENT or max(sides) < overlap_of(grid.side):
             continue
         side, is_cut = max(1.5 * max(sides), grid.side), True
         while is_cut and number not in settled:
+            if 1.6 * side >= max(grid.image):  # one view of the image serves all such objects
+                if has_seen_all:
+                    break
+                side, has_seen_all = max(grid.image), True
             start = (centre - side / 2).clip(0, (grid.image[2:] - side).clip(0))
             window = _intersect(np.hstack([start, start + side]), grid.image).astype(int)
             core, tile = grid.core(window, grid.side / side), Tile(*window.tolist())
