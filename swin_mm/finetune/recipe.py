@@ -65,7 +65,10 @@ def fine_tune(
         config.model.backbone.drop_path_rate = round(0.2 * strength, 3)
 
     pretrained = config.get("load_from") or config.model.backbone.get("init_cfg")
-    _set_schedule(config, family.rates(bool(pretrained)), epochs * steps_per_epoch, step_size)
+    rates, steps = family.rates(bool(pretrained)), epochs * steps_per_epoch
+    if earlier:  # a short run has no time to relearn what large steps would undo
+        rates.rate *= min(1.0, steps / 200)
+    _set_schedule(config, rates, steps, step_size)
     if step_size != batch_size:
         config.effective_batch_size = step_size
     # Validate about ten times, and for at most about a quarter of the time.

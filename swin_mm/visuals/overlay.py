@@ -18,6 +18,7 @@ Mask = np.ndarray | tuple[int, int, np.ndarray]
 
 # A picture has its image's size, unless the longer side is outside this range.
 MIN_SIDE, MAX_SIDE = 480, 16384
+_SHRUNK_AREA = 1 << 26  # pixels at most: drawing takes up to 11 bytes for each
 OPACITY = 0.5
 PARTS = "masks", "boxes", "names", "scores"
 type Parts = str | Sequence[str] | None
@@ -152,7 +153,8 @@ def _canvas(image: np.ndarray) -> tuple[np.ndarray, float]:
     side = max(height, width)
     if MIN_SIDE <= side <= MAX_SIDE:
         return image.copy(), 1
-    zoom = math.ceil(MIN_SIDE / side) if side < MIN_SIDE else MAX_SIDE / side
+    shrunk = min(MAX_SIDE / side, math.sqrt(_SHRUNK_AREA / (height * width)))
+    zoom = math.ceil(MIN_SIDE / side) if side < MIN_SIDE else shrunk
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
     return cv2.resize(
         image, size, interpolation=cv2.INTER_LINEAR if zoom > 1 else cv2.INTER_AREA

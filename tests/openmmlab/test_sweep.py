@@ -15,7 +15,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from mmengine.structures import InstanceData, PixelData
 
-SIZE = 224  # the DETRs pick 900 of its tokens
+SIZE = 256  # the DETRs pick 900 of its tokens, and a P6 model halves it six times
 CONFIGS = {
     f"{package}::{path.parent.name}/{path.stem}": path
     for package in ("mmdet", "mmseg")
