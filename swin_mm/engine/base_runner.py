@@ -68,7 +68,7 @@ class BaseRunner(mmengine.runner.Runner):
         self._load_from: str | None = os.fspath(self._load_from) if self._load_from else None
         self.amp_dtype = None
         if wants_amp(self.cfg):
-            asked = (self.cfg.get("optim_wrapper") or {}).get("dtype")
+            asked = (self.cfg.get("optim_wrapper") or {}).get("dtype", self.cfg.get("amp_dtype"))
             self.amp_dtype = amp_dtype(self.device, asked)
             if self.amp_dtype is None:
                 self.logger.warning(f"--amp is off: this {self.device.type} has no fast bfloat16")

@@ -45,6 +45,7 @@ def testing_runner(
         _augment_tests(config)
     # Hooks that ask for the iteration would otherwise load the training data.
     config.train_dataloader = config.train_cfg = config.param_scheduler = None
+    config.amp_dtype = (config.get("optim_wrapper") or {}).get("dtype")
     config.amp, config.optim_wrapper = wants_amp(config), None
     runner = Runner.from_cfg(config)
     runner.opened_checkpoint, runner.keeps_other_scores = opened, not work_dir

@@ -26,7 +26,7 @@ def test_a_run_from_start_to_end(cuda, tiny_config, shapes, tmp_path, name, prec
     saved = torch.load(tmp_path / "last.pth", weights_only=True)
     assert all(tensor.is_cpu for tensor in saved["state_dict"].values())
 
-    scores = swin_mm.test(run.checkpoint, amp=amp, cfg_options={"report": False})
+    scores = swin_mm.test(run.checkpoint, amp=amp, cfg_options=options)
     assert scores == pytest.approx(run.metrics, abs=2 if "mIoU" in scores else 0.02)
 
     image = next((shapes / "test").glob("*.png"))
