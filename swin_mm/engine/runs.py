@@ -126,10 +126,11 @@ def _read(folder: Path) -> dict[str, Any]:
 def _flat(part: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(part, list | tuple) and any(isinstance(item, Mapping) for item in part):
         part = dict(enumerate(part))
-    if not isinstance(part, Mapping):
+    if isinstance(part, Mapping):
+        for key, value in part.items():
+            yield from _flat(value, f"{path}.{key}")
+    else:
         yield path[1:], part
-    for key, value in part.items() if isinstance(part, Mapping) else ():
-        yield from _flat(value, f"{path}.{key}")
 
 
 def _cell(value: Any) -> str:

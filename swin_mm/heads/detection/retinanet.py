@@ -18,9 +18,10 @@ from swin_mm.heads.detection.boxes import (
     per_anchor,
     sigmoid,
 )
+from swin_mm.heads.detection.samples import detect_each
 from swin_mm.ops.conv import accelerate
 from swin_mm.ops.cpu.host import recycling
-from swin_mm.ops.precision import constant, upcast
+from swin_mm.ops.precision import upcast
 from swin_mm.registry import MODELS
 
 
@@ -70,8 +71,6 @@ class RetinaNet(detectors.RetinaNet):
     ) -> SampleList:
         if not (self.can_detect and rescale):
             return super().predict(batch_inputs, batch_data_samples, rescale)
-        for image, sample in zip(batch_inputs.split(1), batch_data_samples, strict=True):
-            facts = sample.img_shape[:2], sample.scale_factor, self.test_cfg.get("score_thr", 0)
-            boxes, scores, labels = self.detect(image, *(constant(x, upcast(image)) for x in facts))
+        for sample, (boxes, scores, labels) in detect_each(self, batch_inputs, batch_data_samples):
             sample.pred_instances = InstanceData(bboxes=boxes, scores=scores, labels=labels)
         return batch_data_samples

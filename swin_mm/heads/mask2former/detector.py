@@ -8,12 +8,13 @@ from mmdet.structures import SampleList
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from swin_mm.heads.detection.samples import detect_each
 from swin_mm.heads.mask2former.decoders import decode_queries, is_usual, mask_logits
 from swin_mm.heads.mask2former.losses import losses
 from swin_mm.ops.conv import accelerate
 from swin_mm.ops.cpu.host import recycling
 from swin_mm.ops.pixels import resize_masks
-from swin_mm.ops.precision import constant, upcast
+from swin_mm.ops.precision import constant
 from swin_mm.registry import MODELS
 
 _STRIDE = 4
@@ -68,15 +69,12 @@ class Mask2Former(detectors.Mask2Former):
         """As mmdet's, but best first, and without the empty masks that it scores 0."""
         if not (self.can_detect and rescale):
             return super().predict(batch_inputs, batch_data_samples, rescale)
-        for image, sample in zip(batch_inputs.split(1), batch_data_samples, strict=True):
-            facts = sample.img_shape[:2], sample.scale_factor, self.test_cfg.get("score_thr", 0)
-            _, scores, labels, logits = self.detect(
-                image, *(constant(x, upcast(image)) for x in facts)
-            )
+        for sample, outputs in detect_each(self, batch_inputs, batch_data_samples):
+            _, scores, labels, logits = outputs
             size, found = sample.ori_shape[:2], InstanceData(scores=scores, labels=labels)
-            found.masks = torch.zeros(len(found), *size, dtype=torch.bool, device=image.device)
+            found.masks = torch.zeros(len(found), *size, dtype=torch.bool, device=logits.device)
             boxes, shares = [], []
-            resized = resize_masks(logits, image.shape[2:], sample.img_shape[:2], size)
+            resized = resize_masks(logits, batch_inputs.shape[2:], sample.img_shape[:2], size)
             for mask, (crop, share) in zip(found.masks, resized, strict=True):
                 crop.region(mask).copy_(torch.from_numpy(crop.pixels))
                 boxes.append(crop.box)
