@@ -10,7 +10,7 @@ from swin_mm.ops.cpu.matmul import product
 from swin_mm.registry import OPTIMIZERS
 
 _QUINTIC = 3.4445, -4.7750, 2.0315  # five rounds take any singular value from 0.002 to about 1
-_BLOCK = 256  # rows treated together: the cost grows with it, per weight
+_BLOCK = 256  # rows (of a tall matrix, columns) treated together: the cost grows with it, per weight
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -59,8 +59,12 @@ class MuonAdamW(torch.optim.AdamW):
         if not state:
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
         ahead = gradient.lerp_(state["exp_avg"].lerp_(gradient, 1 - beta), beta)  # Nesterov's
-        rows = _BLOCK if len(weight) % _BLOCK == 0 else len(weight)
-        blocks = ahead.reshape(-1, rows, weight[0].numel())  # (blocks, outputs, inputs × taps)
-        size = 0.2 * group["muon"] * max(blocks.shape[1:]) ** 0.5
+        wide = ahead.flatten(1)  # (outputs, inputs × taps)
+        if is_tall := wide.shape[0] > wide.shape[1]:
+            wide = wide.T.contiguous()
+        rows, columns = wide.shape
+        blocks = wide.reshape(-1, rows if rows % _BLOCK else _BLOCK, columns)
+        step = orthogonalised(blocks).view(rows, columns)
+        size = 0.2 * group["muon"] * columns**0.5
         weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.sub_(orthogonalised(blocks).view(weight.shape), alpha=group["lr"] * size)
+        weight.sub_((step.T if is_tall else step).reshape(weight.shape), alpha=group["lr"] * size)

@@ -26,7 +26,7 @@ def test_a_zero_gradient_moves_nothing():
     assert not orthogonalised(torch.zeros(2, 3, 4)).any()
 
 
-@pytest.mark.parametrize("shape", [(6, 4, 3, 3), (512, 300)])
+@pytest.mark.parametrize("shape", [(6, 4, 3, 3), (512, 600), (600, 512), (20, 2, 2)])
 def test_marked_matrices_take_muons_steps_and_the_rest_adamws(shape):
     torch.manual_seed(0)
     ours = [torch.randn(size).requires_grad_() for size in (shape, (6,), (5, 4))]
@@ -41,8 +41,10 @@ def test_marked_matrices_take_muons_steps_and_the_rest_adamws(shape):
         optimizer.step()
         adamw.step()
         momentum = 0.9 * momentum + gradient
-        blocks = (gradient + 0.9 * momentum).flatten(1).split(256)
-        step = torch.cat([by_svd(block) * max(block.shape) ** 0.5 for block in blocks])
+        ahead = (gradient + 0.9 * momentum).flatten(1)
+        shorter = int(ahead.shape[1] < ahead.shape[0])
+        blocks = ahead.split(256, shorter)
+        step = torch.cat([by_svd(block) * max(block.shape) ** 0.5 for block in blocks], shorter)
         matrix = 0.999 * matrix - 0.01 * 3 * 0.2 * step.view(shape).float()
     torch.testing.assert_close(ours, [matrix, *theirs], atol=1e-4, rtol=0)
 
