@@ -66,7 +66,7 @@ def train(
         name = Path(source.load_from).parent.name if "continues" in source else name
         work_dir = Path("work_dirs", "_".join([name, *(folder.name for folder in folders)]))
 
-    config, record = None, None
+    config, resumed = None, None
     if resume and work_dir and (saved := saved_config(Path(work_dir))):
         earlier = load_config(saved)
         if source.filename and Path(source.filename).samefile(saved):
@@ -75,12 +75,13 @@ def train(
         amp = amp or bool(earlier.get("amp"))
         config = None if is_new or _was_edited(model, source, earlier) else earlier
         if "data" in flags and not config and (last := Path(work_dir, "last.pth")).is_file():
-            record = record_of(read_checkpoint(last), flags["data"])
+            resumed = read_checkpoint(last)
     if config is None:
-        config = make_config(source, **flags, record=record)
+        config = make_config(source, **flags, resumed=resumed)
         config.started_with = {"config": _digest_of(source), "flags": flags}
     runner = training_runner(config, work_dir=work_dir, resume=resume, amp=amp, device=device)
-    runner.splits = record
+    runner.splits = record_of(resumed, flags["data"]) if resumed else None
+    del resumed  # its tensors would stay for the whole run
     runner.train()
     run = runner.record
     return Run(run.folder, run.best if run.best_scores else run.last, run.best_scores or {})

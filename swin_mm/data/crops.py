@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -20,8 +20,12 @@ from swin_mm.data.geometry import Size, Window
 from swin_mm.data.images import load_image, nodata_of, read_pixels
 from swin_mm.data.info import IGNORE, Sample
 from swin_mm.files import atomic_write, digest
+from swin_mm.ops.rle import MaskCrop
 from swin_mm.registry import TRANSFORMS
 
+type _Object = tuple[dict[str, Any], np.ndarray, MaskCrop | None]  # instance, box, mask
+
+_LEAST_MOSAIC = 16  # pixels a side
 _REACH = 2  # tiles beyond its cell that a crop may show
 _OCCUPIED = 1 / 3  # the least share of an epoch's cells that hold an object
 _CACHED_PIXELS, _CACHED_BYTES = 2_000_000, 32 << 30  # the least of an image; the most in all
@@ -88,48 +92,92 @@ class _Decoded:
         return values
 
 
+class _Piece(NamedTuple):
+    """The `window` of an item's image that fills a `place` of the crop."""
+
+    item: dict[str, Any]
+    window: Window
+    place: Window
+
+    @property
+    def shape(self) -> Size:
+        return self.place[3] - self.place[1], self.place[2] - self.place[0]
+
+
 @TRANSFORMS.register_module()
 class LoadCrop:
     """A random square of an image at a random scale, with its labels, for our two datasets.
 
-    The scale is `zoom`, or what makes the longer side `size`, times a draw from `ratio_range`.
-    An item of a dataset with `tile` is centred in its cell.
+    The scale is `zoom`, or what fits the longer and the shorter side into `limits` (by default
+    `size`), times a draw from `ratio_range`. An item of a dataset with `tile` is centred in its
+    cell. A share `mosaic` of the crops join four images, at `mosaic_zoom` times that scale.
     """
 
     def __init__(
         self,
         size: int,
         zoom: float | None = None,
+        limits: tuple[int, int] | None = None,
         ratio_range: tuple[float, float] = (1, 1),
+        mosaic: float = 0.0,
+        mosaic_zoom: float = 1.0,
         with_mask: bool = False,
         bands: Mapping[str, Any] | None = None,
     ) -> None:
-        self.size, self.zoom, self.ratio_range = size, zoom, ratio_range
+        self.size, self.zoom, self.limits = size, zoom, limits or (size, size)
+        self.ratio_range, self.mosaic, self.mosaic_zoom = ratio_range, mosaic, mosaic_zoom
         self.with_mask, self.bands = with_mask, bands
         self._decoded = _Decoded() if zoom else None
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        size = results["height"], results["width"]
-        zoom = (self.zoom or self.size / max(size)) * np.random.uniform(*self.ratio_range)
-        sides = np.clip(round(self.size / zoom), 1, size[::-1])
-        if cell := results.get("cell"):
-            sides = sides.clip(max=2 * _REACH * self.size / (self.zoom or 1)).astype(int)
-            start = (np.random.uniform(cell[:2], cell[2:]) - sides / 2).clip(0, size[::-1] - sides)
-        else:
-            start = np.random.randint(size[::-1] - sides + 1)
-        window: Any = (*start.astype(int).tolist(), *(start.astype(int) + sides).tolist())
+        zoom = self._draw_zoom(results)
+        window = self._draw_window(results, round(self.size / zoom))
+        sides = np.subtract(window[2:], window[:2])
         width, height = (sides * zoom).round().astype(int).clip(1, self.size).tolist()
+        pieces = [_Piece(results, window, (0, 0, width, height))]
+        if self.mosaic and min(width, height) >= _LEAST_MOSAIC and np.random.rand() < self.mosaic:
+            pieces = list(self._quarters(results, width, height))
 
-        image = cv2.resize(self._pixels(results, window), (width, height))
-        results.update(img=image, img_shape=(height, width), ori_shape=size)
+        parts = [cv2.resize(self._pixels(*one[:2]), one.shape[::-1]) for one in pieces]
+        results.update(img=_joined(parts), img_shape=(height, width))
+        results["ori_shape"] = results["height"], results["width"]
         results["scale_factor"] = width / sides[0], height / sides[1]
         if "description" in results:
-            labels = geometry.resize(self._label_map(results, window), (height, width))
-            results["gt_seg_map"] = relabel(labels, results.pop("labels"))
+            parts = [geometry.resize(self._label_map(*one[:2]), one.shape) for one in pieces]
+            results["gt_seg_map"] = relabel(_joined(parts), results.pop("labels"))
             results["seg_fields"].append("gt_seg_map")
         else:
-            results.update(self._objects(results.pop("instances"), size, window, (height, width)))
+            objects = [found for one in pieces for found in self._objects(one)]
+            results.update(self._as_mmdets(objects, (height, width)))
         return results
+
+    def _draw_zoom(self, item: dict[str, Any]) -> float:
+        shorter, longer = sorted((item["width"], item["height"]))
+        fitting = min(self.limits[0] / longer, self.limits[1] / shorter)
+        return (self.zoom or fitting) * np.random.uniform(*self.ratio_range)
+
+    def _draw_window(self, item: dict[str, Any], sides: Any) -> Window:
+        """Of `sides`, or as much of that as the image has."""
+        whole = item["width"], item["height"]
+        sides = np.clip(sides, 1, whole).astype(int)
+        if cell := item.get("cell"):
+            sides = sides.clip(max=2 * _REACH * self.size / (self.zoom or 1)).astype(int)
+            start = (np.random.uniform(cell[:2], cell[2:]) - sides / 2).clip(0, whole - sides)
+        else:
+            start = np.random.randint(whole - sides + 1)
+        left, top = start.astype(int).tolist()
+        return left, top, left + int(sides[0]), top + int(sides[1])
+
+    def _quarters(self, first: dict[str, Any], width: int, height: int) -> Iterator[_Piece]:
+        """In reading order, around a random point."""
+        x, y = (round(side * np.random.uniform(0.3, 0.7)) for side in (width, height))
+        places = (0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)
+        items = first, *(first["draw_item"]() for _ in places[1:])
+        for item, place in zip(items, places, strict=True):
+            sides = np.subtract(place[2:], place[:2])
+            filling = max(sides / (item["width"], item["height"]))
+            zoom = max(self.mosaic_zoom * self._draw_zoom(item), filling)
+            yield _Piece(item, self._draw_window(item, (sides / zoom).round()), place)
 
     def _whole(self, results: dict[str, Any], path: Any, kind: Any, decode: Callable) -> np.ndarray:
         is_large = results["height"] * results["width"] > _CACHED_PIXELS
@@ -153,30 +201,39 @@ class LoadCrop:
         whole = self._whole(results, sample.mask_path, sample.part, lambda: data.label_map(sample))
         return np.ascontiguousarray(geometry.inside(whole, window))
 
-    def _objects(
-        self, instances: list[dict[str, Any]], size: Size, window: Window, target: Size
-    ) -> dict[str, Any]:
-        """mmdet's keys, for the objects of which the crop shows a pixel or more each way."""
-        zoom = np.divide(target[::-1], np.subtract(window[2:], window[:2])).tolist()
-        whole = (np.reshape([one["bbox"] for one in instances], (-1, 4)) - window[:2] * 2) * (
-            zoom * 2
-        )
-        boxes, crops = whole.clip(0, target[::-1] * 2), {}
+    def _objects(self, piece: _Piece) -> Iterator[_Object]:
+        """Those of which it shows over a pixel each way, in the crop's coordinates."""
+        (item, window, (left, top, *_)), shape = piece, piece.shape
+        instances, size = item.pop("instances"), (item["height"], item["width"])
+        zoom = np.divide(shape[::-1], np.subtract(window[2:], window[:2])).tolist()
+        corners = np.reshape([one["bbox"] for one in instances], (-1, 4))
+        whole = (corners - window[:2] * 2) * (zoom * 2)
+        boxes, crops = whole.clip(0, shape[::-1] * 2), {}
         for i in np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1) & self.with_mask):
-            crops[i] = geometry.crop_resized(instances[i]["mask"], size, window, target)
-            if (boxes[i] != whole[i]).any() or not crops[i].pixels.any():
-                boxes[i] = crops[i].box
-        kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > 1).all(axis=1))
+            crop = geometry.crop_resized(instances[i]["mask"], size, window, shape)
+            if (boxes[i] != whole[i]).any() or not crop.pixels.any():
+                boxes[i] = crop.box
+            crops[i] = MaskCrop(crop.left + left, crop.top + top, crop.pixels)
+        for i in np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > 1).all(axis=1)):
+            yield instances[i], boxes[i] + (left, top) * 2, crops.get(i)
+
+    def _as_mmdets(self, objects: list[_Object], shape: Size) -> dict[str, Any]:
+        instances, boxes, crops = zip(*objects, strict=True) if objects else ((), (), ())
         found: dict[str, Any] = {
-            "gt_bboxes": boxes[kept].astype(np.float32),
-            "gt_bboxes_labels": np.array([instances[i]["bbox_label"] for i in kept], np.int64),
-            "gt_ignore_flags": np.array([instances[i]["ignore_flag"] for i in kept], bool),
+            "gt_bboxes": np.array(boxes, np.float32).reshape(-1, 4),
+            "gt_bboxes_labels": np.array([one["bbox_label"] for one in instances], np.int64),
+            "gt_ignore_flags": np.array([one["ignore_flag"] for one in instances], bool),
         }
         if self.with_mask:
             from mmdet.structures.mask import BitmapMasks
 
-            found["gt_masks"] = masks = BitmapMasks([], *target)
-            masks.masks = np.zeros((len(kept), *target), np.uint8)  # free until touched
-            for mask, i in zip(masks.masks, kept, strict=True):
-                crops[i].region(mask)[:] = crops[i].pixels
+            found["gt_masks"] = masks = BitmapMasks([], *shape)
+            masks.masks = np.zeros((len(objects), *shape), np.uint8)  # free until touched
+            for mask, crop in zip(masks.masks, crops, strict=True):
+                crop.region(mask)[:] = crop.pixels
         return found
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    """One part as it is, or four in reading order."""
+    return np.vstack([np.hstack(row) for row in (parts[:2], parts[2:]) if row])

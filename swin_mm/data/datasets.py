@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from mmengine.dataset import BaseDataset
 
 from swin_mm.config_parts import each
@@ -101,7 +102,10 @@ class _FolderDataset(BaseDataset):
         return info | {"img_path": str(sample.path), "width": sample.width, "height": sample.height}
 
     def prepare_data(self, idx: int) -> Any:
-        data = super().prepare_data(idx)
+        def draw_item() -> dict[str, Any]:  # for mosaics
+            return self.get_data_info(np.random.randint(len(self)))
+
+        data = self.pipeline(self.get_data_info(idx) | {"draw_item": draw_item})
         if data and "data_samples" in data:
             facts = self._for_metric(BaseDataset.get_data_info(self, idx)["sample"])
             for data_sample in each(data["data_samples"]):

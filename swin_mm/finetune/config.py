@@ -13,9 +13,9 @@ from mmengine.config import Config
 from swin_mm import catalog
 from swin_mm.backbones.base import FROM_SWIN
 from swin_mm.config_parts import each, type_name
-from swin_mm.data import DatasetInfo, Places, SplitRecord, check_dataset
+from swin_mm.data import DatasetInfo, Places, check_dataset
 from swin_mm.engine.distributed import process_count
-from swin_mm.engine.provenance import record_to_continue
+from swin_mm.engine.provenance import record_of, record_to_continue
 from swin_mm.errors import UserError
 from swin_mm.finetune.earlier import load_source
 from swin_mm.finetune.recipe import fine_tune
@@ -43,7 +43,7 @@ def make_config(
     flip: str | None = None,
     cfg_options: Options | None = None,
     data_options: Options | None = None,
-    record: SplitRecord | None = None,
+    resumed: Mapping[str, Any] | None = None,
 ) -> Config:
     """The config that `train` runs: the model's own, or one derived for the folders `data`.
 
@@ -57,7 +57,7 @@ def make_config(
         flip: 'none', 'horizontal' or 'all'. By default horizontal, if the classes allow it.
         cfg_options: Dotted config keys and their values. They have the last word.
         data_options: The fields of `swin_mm.data.ReadOptions`.
-        record: The splits of a run that is to be resumed.
+        resumed: The checkpoint of a run that is to be resumed, whose splits and anchors stay.
     """
     for flag, value in (("epochs", epochs), ("batch-size", batch_size)):
         if value is not None and value < 1:
@@ -76,6 +76,7 @@ def make_config(
 
     if data is not None:
         _start_shuffle_from_swin(config.model.backbone)
+        record = record_of(resumed, data) if resumed else None
         record = record or (record_to_continue(start) if start else None)
         description = check_dataset(data, family_of(config).task, record=record, **data_options)
         warn_of_problems(description)
@@ -89,7 +90,7 @@ def make_config(
             config,
             description,
             data_options,
-            start=start,
+            start=resumed or start,
             epochs=epochs,
             size=size,
             tile=tile,

@@ -57,9 +57,12 @@ def fine_tune(
         config.pop(key, None)
     family = family_of(config)
     family.set_classes(len(data.classes))
-    family.adapt(Plan(data, start, scale.size, *scale.objects(data)))
+    sides, usual, most = scale.objects(data)
+    if halves := scale.can_halve(sides, usual):
+        sides = np.concatenate([sides, sides / 2])
+    family.adapt(Plan(data, start, scale.size, sides, usual, most))
     use_bands(config.model, bands)
-    settings: dict[str, Any] = dict(scale=scale, bands=bands, strength=strength)
+    settings: dict[str, Any] = dict(scale=scale, bands=bands, strength=strength, halves=halves)
     use_data(config, data, options, **settings, flips=flip_steps(data, flip), batch_size=batch_size)
     if "drop_path_rate" in config.model.backbone:
         config.model.backbone.drop_path_rate = round(0.2 * strength, 3)

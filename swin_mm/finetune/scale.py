@@ -52,6 +52,11 @@ class Scale:
         ]
         return np.concatenate(sides), float(np.mean(counts[0])), max(map(max, counts))
 
+    def can_halve(self, sides: np.ndarray, usual: float) -> bool:
+        """Whether four images at half their size leave `objects` large and few enough to learn."""
+        is_large = sides.size > 0 and bool(np.percentile(sides, 25) >= _AMPLE * 2 / 3)
+        return not self.tile and is_large and 4 * usual <= _CROWD
+
 
 def choose_scale(data: DatasetInfo, size: int | None, tile: int | str | None) -> Scale:
     """Follow `--size` and `--tile` or, with neither, the sizes of the images and objects."""

@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from mmengine.config import Config
 from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 from PIL import Image, ImageDraw
@@ -131,6 +132,15 @@ def test_options_have_the_last_word_and_a_published_schedule_stretches(shapes):
     ]
 
 
+def test_a_segmentors_main_loss_has_a_lovasz_term_that_an_option_removes(shapes):
+    model = swin_mm.make_config("upernet_swin-t", shapes).model
+    main, auxiliary = model.decode_head.loss_decode, model.auxiliary_head.loss_decode
+    assert (main.type, auxiliary.type) == ("swin_mm.CrossEntropyLovaszLoss", "CrossEntropyLoss")
+    options = {"model.decode_head.loss_decode.type": "CrossEntropyLoss"}
+    plain = swin_mm.make_config("upernet_swin-t", shapes, cfg_options=options).model
+    assert plain.decode_head.loss_decode == auxiliary | {"loss_weight": 1.0}
+
+
 @pytest.mark.parametrize("name", ["mask-rcnn_swin-t", "upernet_swin-t"])
 @pytest.mark.parametrize("ours", [True, False], ids=["fine-tuned", "published"])
 def test_a_whole_model_keeps_all_but_its_class_layers(
@@ -168,6 +178,19 @@ def test_a_whole_model_keeps_all_but_its_class_layers(
         if key.endswith("weight") and not before[key].equal(after[key])
     }
     assert changed == ({"conv_seg"} if "uper" in name else {"fc_cls", "fc_reg", "conv_logits"})
+
+
+def test_a_resumed_run_keeps_its_anchors_when_the_recipe_would_choose_others(
+    tiny_config, shapes, tmp_path
+):
+    options = {"train_dataloader.num_workers": 0, "val_dataloader.num_workers": 0, "report": False}
+    model, flags = tiny_config("mask-rcnn_swin-t"), dict(work_dir=tmp_path, cfg_options=options)
+    configs = [swin_mm.make_config(model, shapes, size=size) for size in (64, 256)]
+    swin_mm.train(model, shapes, size=64, epochs=1, **flags)
+    swin_mm.train(model, shapes, size=256, epochs=2, resume=True, **flags)
+    configs.append(Config.fromfile(tmp_path / "config.py"))
+    first, other, resumed = (config.model.rpn_head.anchor_generator.scales for config in configs)
+    assert resumed == first != other
 
 
 @pytest.mark.parametrize("name", ["cascade-mask-rcnn_swin-t", "upernet_shuffle-t"])

@@ -100,3 +100,49 @@ def test_a_crowd_is_counted_beyond_the_caps_and_test_scores_what_predict_does(
     for tile in (None, 1024):
         found = swin_mm.Predictor(run.checkpoint, tile=tile)(crowd).confident()
         assert len(found) == pytest.approx(100, abs=15)
+
+
+@pytest.mark.parametrize("name", ["mask-rcnn_swin-t", "upernet_swin-t"])
+def test_a_mosaic_joins_several_images_with_their_labels(name, tmp_path):
+    """Each image's squares have their own brightness, and their own class."""
+    levels = [100, 150, 200, 250]
+    for n, level in enumerate(levels * 2):
+        folder, size = tmp_path / ("train" if n < 4 else "val"), (200 + 20 * n, 170)
+        pixels = write_scene(folder, n, size, 28, 6, n)
+        Image.fromarray(pixels // 255 * np.uint8(level)).save(folder / f"{n}.png")
+        labels = folder / f"{n}.json"
+        labels.write_text(labels.read_text().replace("cell", f"level {level}"))
+    dataset = training_set(swin_mm.make_config(name, tmp_path, size=192, epochs=1, flip="all"))
+    by_label = np.array([int(one[-3:]) if " " in one else 0 for one in dataset.metainfo["classes"]])
+    np.random.seed(0)
+    shared, either, kinds, sides = 0, 0, [], []
+    for n in range(40):
+        sample, image = (item := dataset[n % 4])["data_samples"], item["inputs"][0].numpy()
+        if "upernet" in name:
+            painted = by_label[sample.gt_sem_seg.data[0].numpy()]
+        else:
+            objects = sample.gt_instances
+            painted = np.tensordot(by_label[objects.labels.numpy()], objects.masks.masks, 1)
+            boxes = objects.bboxes
+            assert (boxes - objects.masks.get_bboxes("hbox").tensor).abs().max() <= 1
+            sides += (boxes[:, 2:] - boxes[:, :2]).amax(dim=1).tolist()
+        is_flat = np.isin(image, [0, *levels])  # not an edge, which resizing blends
+        shared += (is_flat & (painted == image) & (image > 0)).sum()
+        either += (is_flat & (painted + image > 0)).sum()
+        kinds.append(len(np.unique(painted)) - 1)
+    assert shared / either > 0.97 and max(kinds) >= 3
+    if sides:  # whole squares have 19 to 30 pixels, but for those of mosaics
+        assert min(kinds) == 1 and np.percentile(sides, 25) < 16 < np.percentile(sides, 90)
+
+
+def test_objects_that_are_small_or_many_are_not_halved(tmp_path):
+    def mosaic(side, count, **flags):
+        for n in range(5):
+            write_scene(folder := tmp_path / f"{side}-{count}", n, (256, 256), side, count, n)
+        config = swin_mm.make_config("mask-rcnn_swin-t", folder, **flags)
+        smallest = 4 * config.model.rpn_head.anchor_generator.scales[0]
+        return config.train_dataloader.dataset.pipeline[0].get("mosaic", 0), smallest
+
+    assert mosaic(24, 5) == (0.85, 12)
+    assert mosaic(12, 5) == (0, 12)
+    assert mosaic(24, 25) == mosaic(24, 5, tile=128) == (0, 24)
