@@ -163,6 +163,8 @@ class LoadCrop:
         if cell := item.get("cell"):
             sides = sides.clip(max=2 * _REACH * self.size / (self.zoom or 1)).astype(int)
             start = (np.random.uniform(cell[:2], cell[2:]) - sides / 2).clip(0, whole - sides)
+        elif focus := item.get("focus"):
+            start = (focus - sides * np.random.uniform(0.1, 0.9, 2)).clip(0, whole - sides)
         else:
             start = np.random.randint(whole - sides + 1)
         left, top = start.astype(int).tolist()

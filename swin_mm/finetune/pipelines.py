@@ -36,7 +36,7 @@ def use_data(
     if task == "semantic":
         spread = round(1.15 + 0.6 * strength, 2)
         ratios = dict(ratio_range=(round(1 / spread, 2), spread))
-        train = [crop | ratios | dict(limits=scale.limits, mosaic=0.75)]
+        train = [crop | ratios | ({} if scale.tile else dict(limits=scale.limits, mosaic=0.75))]
         # Bands keep their absolute values.
         train += [dict(type="PhotoMetricDistortion")] * (strength >= 0.5 and not bands)
     else:

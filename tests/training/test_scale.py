@@ -135,6 +135,15 @@ def test_a_mosaic_joins_several_images_with_their_labels(name, tmp_path):
         assert min(kinds) == 1 and np.percentile(sides, 25) < 16 < np.percentile(sides, 90)
 
 
+def test_a_segmentors_mosaics_seek_out_a_rare_class(tmp_path):
+    for n in range(21):  # one image has a speck, of which an even draw would show few
+        write_scene(tmp_path / ("train" if n else "val"), n, (256, 256), 8, int(n < 2), n)
+    dataset = training_set(swin_mm.make_config("upernet_swin-t", tmp_path, size=128, epochs=1))
+    np.random.seed(0)
+    shown = [dataset[n % 20]["data_samples"].gt_sem_seg.data.eq(1).any() for n in range(40)]
+    assert np.mean(shown) == pytest.approx(0.75, abs=0.2)  # the share of mosaics
+
+
 def test_objects_that_are_small_or_many_are_not_halved(tmp_path):
     def mosaic(side, count, **flags):
         for n in range(5):
