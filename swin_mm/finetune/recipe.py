@@ -58,9 +58,9 @@ def fine_tune(
     family = family_of(config)
     family.set_classes(len(data.classes))
     sides, usual, most = scale.objects(data)
-    if halves := scale.can_halve(sides, usual):
+    if halves := scale.can_halve(data, sides, usual):
         sides = np.concatenate([sides, sides / 2])
-    family.adapt(Plan(data, start, scale.size, sides, usual, most))
+    family.adapt(Plan(data, start, scale.size, sides, usual, most, halves))
     use_bands(config.model, bands)
     settings: dict[str, Any] = dict(scale=scale, bands=bands, strength=strength, halves=halves)
     use_data(config, data, options, **settings, flips=flip_steps(data, flip), batch_size=batch_size)

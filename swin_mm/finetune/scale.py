@@ -52,10 +52,18 @@ class Scale:
         ]
         return np.concatenate(sides), float(np.mean(counts[0])), max(map(max, counts))
 
-    def can_halve(self, sides: np.ndarray, usual: float) -> bool:
-        """Whether four images at half their size leave `objects` large and few enough to learn."""
-        is_large = sides.size > 0 and bool(np.percentile(sides, 25) >= _AMPLE * 2 / 3)
-        return not self.tile and is_large and 4 * usual <= _CROWD
+    def can_halve(self, data: DatasetInfo, sides: np.ndarray, usual: float) -> bool:
+        """Whether four images at half their size make a fair example, given their `objects`.
+
+        Those must stay large and few enough. And at a fixed magnification, where a class keeps its
+        size, half-size objects would never be met again.
+        """
+        if self.tile or not sides.size or 4 * usual > _CROWD:
+            return False
+        labels = np.array([one.label for image in data.splits["train"] for one in image.objects])
+        medians = {label: np.median(sides[labels == label]) for label in np.unique(labels)}
+        low, high = np.percentile(sides / [medians[label] for label in labels], [25, 75])
+        return bool(high > 1.5 * low and np.percentile(sides, 25) >= _AMPLE * 2 / 3)
 
 
 def choose_scale(data: DatasetInfo, size: int | None, tile: int | str | None) -> Scale:

@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     sides: np.ndarray  # of the training objects, as the network sees them
     usual: float  # objects in a crop
     most: int
+    halves: bool  # whether mosaics also show the objects at about half their size
 
 
 @dataclass

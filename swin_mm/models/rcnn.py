@@ -41,7 +41,7 @@ class RCNN(Detector):
             low = int(np.clip(round(small / 4), 2, 8))
             anchors.scales = [low, int(np.clip(round(large / 64), math.ceil(1.4 * low), 12))]
         keep_anchors(model.rpn_head, "rpn_head", plan)
-        if plan.usual <= 16:  # at the usual overlap, they leave most positive samples unused
+        if plan.halves:  # few anchors overlap a small object by the usual 0.7
             model.train_cfg.rpn.assigner.pos_iou_thr = 0.5
 
         if plan.data.has_ignored_regions:

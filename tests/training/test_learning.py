@@ -39,5 +39,5 @@ def test_training_learns(tiny_config, squares, tmp_path, name, score, least):
     config.model.backbone.depths = [1, 1, 1, 1]
     options = {"report": False, "val_loss": False, "train_cfg.val_interval": 99}
     options |= {"optim_wrapper.optimizer.lr": 3e-3}
-    settings = dict(size=64, epochs=5, seed=0, cfg_options=options)
+    settings = dict(size=64, epochs=4, seed=0, cfg_options=options)
     assert swin_mm.train(config, squares, work_dir=tmp_path, **settings).metrics[score] > least

@@ -112,7 +112,9 @@ def test_a_mosaic_joins_several_images_with_their_labels(name, tmp_path):
         Image.fromarray(pixels // 255 * np.uint8(level)).save(folder / f"{n}.png")
         labels = folder / f"{n}.json"
         labels.write_text(labels.read_text().replace("cell", f"level {level}"))
-    dataset = training_set(swin_mm.make_config(name, tmp_path, size=192, epochs=1, flip="all"))
+    config = swin_mm.make_config(name, tmp_path, size=192, epochs=1, flip="all")
+    config.train_dataloader.dataset.pipeline[0].update(mosaic=0.8, mosaic_zoom=0.5)
+    dataset = training_set(config)
     by_label = np.array([int(one[-3:]) if " " in one else 0 for one in dataset.metainfo["classes"]])
     np.random.seed(0)
     shared, either, kinds, sides = 0, 0, [], []
@@ -144,14 +146,22 @@ def test_a_segmentors_mosaics_seek_out_a_rare_class(tmp_path):
     assert np.mean(shown) == pytest.approx(0.75, abs=0.2)  # the share of mosaics
 
 
-def test_objects_that_are_small_or_many_are_not_halved(tmp_path):
-    def mosaic(side, count, **flags):
-        for n in range(5):
-            write_scene(folder := tmp_path / f"{side}-{count}", n, (256, 256), side, count, n)
-        config = swin_mm.make_config("mask-rcnn_swin-t", folder, **flags)
-        smallest = 4 * config.model.rpn_head.anchor_generator.scales[0]
-        return config.train_dataloader.dataset.pipeline[0].get("mosaic", 0), smallest
-
-    assert mosaic(24, 5) == (0.85, 12)
-    assert mosaic(12, 5) == (0, 12)
-    assert mosaic(24, 25) == mosaic(24, 5, tile=128) == (0, 24)
+@pytest.mark.parametrize(
+    ("sides", "count", "flags", "mosaic", "anchor"),
+    [
+        ((24, 48), 4, {}, 0.85, 12),
+        ((24, 48), 4, {"tile": 128}, 0, 24),
+        ((24, 26), 4, {}, 0, 24),
+        ((12, 24), 4, {}, 0, 12),
+        ((20, 40), 30, {}, 0, 20),
+    ],
+    ids=["varied", "tiles", "steady", "small", "many"],
+)
+def test_only_objects_that_vary_in_size_and_are_large_and_few_are_halved(
+    sides, count, flags, mosaic, anchor, tmp_path
+):
+    for n in range(7):
+        write_scene(tmp_path / ("train" if n else "val"), n, (256, 256), sides[n % 2], count, n)
+    config = swin_mm.make_config("mask-rcnn_swin-t", tmp_path, **flags)
+    assert config.train_dataloader.dataset.pipeline[0].get("mosaic", 0) == mosaic
+    assert 4 * config.model.rpn_head.anchor_generator.scales[0] == anchor
