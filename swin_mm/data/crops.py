@@ -25,7 +25,7 @@ from swin_mm.registry import TRANSFORMS
 
 type _Object = tuple[dict[str, Any], np.ndarray, MaskCrop | None]  # instance, box, mask
 
-_LEAST_MOSAIC = 16  # pixels a side
+_LEAST_MOSAIC, _LEAST_ZOOM = 16, 0.35  # pixels a side; a part's share of the usual scale
 _REACH = 2  # tiles beyond its cell that a crop may show
 _OCCUPIED = 1 / 3  # the least share of an epoch's cells that hold an object
 _CACHED_PIXELS, _CACHED_BYTES = 2_000_000, 32 << 30  # the least of an image; the most in all
@@ -108,25 +108,22 @@ class _Piece(NamedTuple):
 class LoadCrop:
     """A random square of an image at a random scale, with its labels, for our two datasets.
 
-    The scale is `zoom`, or what fits the longer and the shorter side into `limits` (by default
-    `size`), times a draw from `ratio_range`. An item of a dataset with `tile` is centred in its
-    cell. A share `mosaic` of the crops join four images, at `mosaic_zoom` times that scale.
+    The scale is `zoom`, or what makes the longer side `size`, times a draw from `ratio_range`.
+    An item of a dataset with `tile` is centred in its cell. A share `mosaic` of the crops join
+    four images, each shrunk to about fill its part.
     """
 
     def __init__(
         self,
         size: int,
         zoom: float | None = None,
-        limits: tuple[int, int] | None = None,
         ratio_range: tuple[float, float] = (1, 1),
-        mosaic: float = 0.0,
-        mosaic_zoom: float = 1.0,
         with_mask: bool = False,
         bands: Mapping[str, Any] | None = None,
+        mosaic: float = 0.0,
     ) -> None:
-        self.size, self.zoom, self.limits = size, zoom, limits or (size, size)
-        self.ratio_range, self.mosaic, self.mosaic_zoom = ratio_range, mosaic, mosaic_zoom
-        self.with_mask, self.bands = with_mask, bands
+        self.size, self.zoom, self.ratio_range = size, zoom, ratio_range
+        self.with_mask, self.bands, self.mosaic = with_mask, bands, mosaic
         self._decoded = _Decoded() if zoom else None
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
@@ -152,8 +149,7 @@ class LoadCrop:
         return results
 
     def _draw_zoom(self, item: dict[str, Any]) -> float:
-        shorter, longer = sorted((item["width"], item["height"]))
-        fitting = min(self.limits[0] / longer, self.limits[1] / shorter)
+        fitting = self.size / max(item["width"], item["height"])
         return (self.zoom or fitting) * np.random.uniform(*self.ratio_range)
 
     def _draw_window(self, item: dict[str, Any], sides: Any) -> Window:
@@ -163,8 +159,6 @@ class LoadCrop:
         if cell := item.get("cell"):
             sides = sides.clip(max=2 * _REACH * self.size / (self.zoom or 1)).astype(int)
             start = (np.random.uniform(cell[:2], cell[2:]) - sides / 2).clip(0, whole - sides)
-        elif focus := item.get("focus"):
-            start = (focus - sides * np.random.uniform(0.1, 0.9, 2)).clip(0, whole - sides)
         else:
             start = np.random.randint(whole - sides + 1)
         left, top = start.astype(int).tolist()
@@ -178,7 +172,7 @@ class LoadCrop:
         for item, place in zip(items, places, strict=True):
             sides = np.subtract(place[2:], place[:2])
             filling = max(sides / (item["width"], item["height"]))
-            zoom = max(self.mosaic_zoom * self._draw_zoom(item), filling)
+            zoom = max(_LEAST_ZOOM * self._draw_zoom(item), filling)
             yield _Piece(item, self._draw_window(item, (sides / zoom).round()), place)
 
     def _whole(self, results: dict[str, Any], path: Any, kind: Any, decode: Callable) -> np.ndarray:

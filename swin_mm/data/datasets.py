@@ -1,9 +1,7 @@
 """mmengine datasets over any folder that `read_dataset` understands, and their loading steps."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -104,17 +102,15 @@ class _FolderDataset(BaseDataset):
         return info | {"img_path": str(sample.path), "width": sample.width, "height": sample.height}
 
     def prepare_data(self, idx: int) -> Any:
-        # A bound method would make a step that copies its input copy the dataset.
-        data = self.pipeline(self.get_data_info(idx) | {"draw_item": lambda: self.draw_item()})
+        def draw_item() -> dict[str, Any]:  # for mosaics
+            return self.get_data_info(np.random.randint(len(self)))
+
+        data = self.pipeline(self.get_data_info(idx) | {"draw_item": draw_item})
         if data and "data_samples" in data:
             facts = self._for_metric(BaseDataset.get_data_info(self, idx)["sample"])
             for data_sample in each(data["data_samples"]):
                 data_sample.set_metainfo(facts)
         return data
-
-    def draw_item(self) -> dict[str, Any]:
-        """A random one, to join another in a mosaic."""
-        return self.get_data_info(np.random.randint(len(self)))
 
     def _for_metric(self, sample: Sample) -> dict[str, Any]:
         """What it needs, whatever the pipeline loads or drops."""
@@ -178,31 +174,6 @@ class SemanticDataset(_FolderDataset):
             "description": self.description,
             "labels": self.labels,
         }
-
-    def draw_item(self) -> dict[str, Any]:
-        """Its `focus` is a pixel of a random class, the rarer the likelier (Hoyer et al., 2022)."""
-        if not self._pixels:
-            return super().draw_item()
-        labels = list(self._pixels)
-        label = labels[_draw([self._pixels[one].sum() ** -0.5 for one in labels])]
-        item = self.get_data_info(_draw(self._pixels[label] ** 0.5))
-        found = self.description.label_map(item["sample"]) == label
-        y = _draw(np.count_nonzero(found, axis=1))
-        return item | {"focus": (_draw(found[y]), y)}
-
-    @cached_property
-    def _pixels(self) -> dict[int, np.ndarray]:
-        """How many each item has, of each label that occurs."""
-        counts = defaultdict[int, np.ndarray](lambda: np.zeros(len(self), np.float32))
-        for index in range(len(self)):
-            own = self.description.pixels_of(self.get_data_info(index)["sample"])
-            for label in own.keys() & self.labels:
-                counts[label][index] = own[label]
-        return dict(counts)
-
-
-def _draw(weights: Any) -> int:
-    return np.random.choice(len(weights), p=np.divide(weights, np.sum(weights, dtype=float)))
 
 
 @TRANSFORMS.register_module()

@@ -1,7 +1,7 @@
 """One description of a dataset, whatever its format. All coordinates are the upright image's."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -124,10 +124,6 @@ class DatasetInfo:
         counts = np.array(Image.fromarray(self.label_map(sample)).histogram()[:IGNORE])
         return {label: int(counts[label]) for label in np.flatnonzero(counts).tolist()}
 
-    def pixels_of(self, sample: Sample) -> Mapping[int, int]:
-        """`count_pixels`, which a mask file went through when it was read."""
-        return sample.pixels if sample.mask_path else self.count_pixels(sample)
-
     def counts(self, split: str) -> list[int]:
         """Pixels (semantic) or objects of each class in a split."""
         samples, total = self.splits[split], Counter[int]()
@@ -135,7 +131,7 @@ class DatasetInfo:
             total.update(i.label for sample in samples for i in sample.instances if not i.crowd)
         else:
             for sample in samples:
-                total.update(self.pixels_of(sample))
+                total.update(sample.pixels if sample.mask_path else self.count_pixels(sample))
         return [total[label] for label in range(len(self.classes))]
 
     @property

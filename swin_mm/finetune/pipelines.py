@@ -31,18 +31,22 @@ def use_data(
     With `halves`, a detector also sees mosaics of four images at about half their size.
     """
     task, reading = family_of(config).task, dict(bands=bands) if bands else {}
-    load, (_, pack) = dict(type="swin_mm.LoadImage", **reading), _labels_and_packing(task)
+    load, (labels, pack) = dict(type="swin_mm.LoadImage", **reading), _labels_and_packing(task)
     crop = dict(type="swin_mm.LoadCrop", size=scale.size, zoom=scale.zoom, **reading)
     if task == "semantic":
         spread = round(1.15 + 0.6 * strength, 2)
         ratios = dict(ratio_range=(round(1 / spread, 2), spread))
-        train = [crop | ratios | ({} if scale.tile else dict(limits=scale.limits, mosaic=0.75))]
+        train = [crop | ratios]
+        if not scale.tile:
+            jitter = dict(type="RandomResize", scale=scale.limits, **ratios, keep_ratio=True)
+            varied = dict(type="RandomCrop", crop_size=(scale.size,) * 2, cat_max_ratio=0.75)
+            train = [load, labels, jitter, varied]
         # Bands keep their absolute values.
         train += [dict(type="PhotoMetricDistortion")] * (strength >= 0.5 and not bands)
     else:
         crop["with_mask"] = task == "instance"
         ratios = dict(ratio_range=(round(0.9 - 0.35 * strength, 2), round(1.1 + 0.6 * strength, 2)))
-        train = [crop | ratios | (dict(mosaic=0.85, mosaic_zoom=0.35) if halves else {})]
+        train = [crop | ratios | (dict(mosaic=0.85) if halves else {})]
     loader = _loader(task, data, "train", data.classes, options, [*train, *flips, pack])
     config.train_dataloader = loader | dict(
         batch_size=batch_size, sampler=dict(type="DefaultSampler", shuffle=True)

@@ -13,8 +13,6 @@ from swin_mm.config_parts import each
 from swin_mm.models.family import ClassLayer, Family, Graph, Plan, Rates, Task
 from swin_mm.registry import FAMILIES
 
-_WITH_LOVASZ = "swin_mm.CrossEntropyLovaszLoss"
-
 
 @FAMILIES.register_module()
 class EncoderDecoder(Family):
@@ -41,17 +39,15 @@ class EncoderDecoder(Family):
 
     def adapt(self, plan: Plan) -> None:
         self.model.data_preprocessor.size = (plan.size, plan.size)
-        # Rare classes weigh a little more. Larger weights make a model overstate their areas.
+        # mIoU counts every class alike, so rare classes weigh more.
         pixels = np.array(plan.data.counts("train"), float)
-        rarity = np.maximum(pixels / pixels.sum(), 1e-3 / len(pixels)) ** -0.25
+        rarity = np.maximum(pixels / pixels.sum(), 1e-3 / len(pixels)) ** -0.5
         rarity = np.minimum(rarity, 10 * rarity.min())
         class_weight = (rarity * pixels.sum() / (rarity @ pixels)).round(3).tolist()
         for head in self.heads():
             for loss in each(head.get("loss_decode")):
-                if loss.type in ("CrossEntropyLoss", _WITH_LOVASZ):
+                if loss.type == "CrossEntropyLoss":
                     loss.update(class_weight=class_weight, avg_non_ignore=True)
-                    if head is self.head and not loss.get("use_sigmoid"):
-                        loss.type = _WITH_LOVASZ
 
     def rates(self, pretrained: bool) -> Rates:
         # Adam moves a weight by about the learning rate a step. At the common rate, a short run

@@ -132,15 +132,6 @@ def test_options_have_the_last_word_and_a_published_schedule_stretches(shapes):
     ]
 
 
-def test_a_segmentors_main_loss_has_a_lovasz_term_that_an_option_removes(shapes):
-    model = swin_mm.make_config("upernet_swin-t", shapes).model
-    main, auxiliary = model.decode_head.loss_decode, model.auxiliary_head.loss_decode
-    assert (main.type, auxiliary.type) == ("swin_mm.CrossEntropyLovaszLoss", "CrossEntropyLoss")
-    options = {"model.decode_head.loss_decode.type": "CrossEntropyLoss"}
-    plain = swin_mm.make_config("upernet_swin-t", shapes, cfg_options=options).model
-    assert plain.decode_head.loss_decode == auxiliary | {"loss_weight": 1.0}
-
-
 @pytest.mark.parametrize("name", ["mask-rcnn_swin-t", "upernet_swin-t"])
 @pytest.mark.parametrize("ours", [True, False], ids=["fine-tuned", "published"])
 def test_a_whole_model_keeps_all_but_its_class_layers(

@@ -112,8 +112,9 @@ def test_a_mosaic_joins_several_images_with_their_labels(name, tmp_path):
         Image.fromarray(pixels // 255 * np.uint8(level)).save(folder / f"{n}.png")
         labels = folder / f"{n}.json"
         labels.write_text(labels.read_text().replace("cell", f"level {level}"))
-    config = swin_mm.make_config(name, tmp_path, size=192, epochs=1, flip="all")
-    config.train_dataloader.dataset.pipeline[0].update(mosaic=0.8, mosaic_zoom=0.5)
+    scale = dict(tile=160) if "upernet" in name else dict(size=192)
+    config = swin_mm.make_config(name, tmp_path, epochs=1, flip="all", **scale)
+    config.train_dataloader.dataset.pipeline[0].mosaic = 0.8
     dataset = training_set(config)
     by_label = np.array([int(one[-3:]) if " " in one else 0 for one in dataset.metainfo["classes"]])
     np.random.seed(0)
@@ -135,15 +136,6 @@ def test_a_mosaic_joins_several_images_with_their_labels(name, tmp_path):
     assert shared / either > 0.97 and max(kinds) >= 3
     if sides:  # whole squares have 19 to 30 pixels, but for those of mosaics
         assert min(kinds) == 1 and np.percentile(sides, 25) < 16 < np.percentile(sides, 90)
-
-
-def test_a_segmentors_mosaics_seek_out_a_rare_class(tmp_path):
-    for n in range(21):  # one image has a speck, of which an even draw would show few
-        write_scene(tmp_path / ("train" if n else "val"), n, (256, 256), 8, int(n < 2), n)
-    dataset = training_set(swin_mm.make_config("upernet_swin-t", tmp_path, size=128, epochs=1))
-    np.random.seed(0)
-    shown = [dataset[n % 20]["data_samples"].gt_sem_seg.data.eq(1).any() for n in range(40)]
-    assert np.mean(shown) == pytest.approx(0.75, abs=0.2)  # the share of mosaics
 
 
 @pytest.mark.parametrize(

@@ -3,5 +3,4 @@
 from swin_mm.registry import MODELS
 
 MODELS.declare("swin_mm.heads.segmentation.heads", "UPerHead", "FCNHead")
-MODELS.declare("swin_mm.heads.segmentation.lovasz", "CrossEntropyLovaszLoss")
 MODELS.declare("swin_mm.heads.segmentation.segmentor", "EncoderDecoder")

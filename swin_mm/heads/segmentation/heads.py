@@ -12,7 +12,6 @@ from mmseg.utils import SampleList
 from torch import Tensor, nn
 
 from swin_mm.errors import UserError
-from swin_mm.heads.segmentation.lovasz import CrossEntropyLovaszLoss, lovasz_softmax
 from swin_mm.ops import dispatch
 from swin_mm.ops.conv import FusedBlock, accelerate, conv3x3
 from swin_mm.ops.cpu.matmul import linear
@@ -74,14 +73,13 @@ class FastHead(BaseDecodeHead):
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict:
         seg_logits, criterion = upcast(seg_logits), self.loss_decode
-        known = type(criterion) in (CrossEntropyLoss, CrossEntropyLovaszLoss)
-        plain = known and criterion.reduction == "mean"
+        plain = type(criterion) is CrossEntropyLoss and criterion.reduction == "mean"
         if not plain or criterion.use_sigmoid or criterion.use_mask or self.sampler is not None:
             with torch.autocast(seg_logits.device.type, enabled=False):
                 return super().loss_by_feat(seg_logits, batch_data_samples)
-        truth = self._stack_batch_gt(batch_data_samples).squeeze(1)
-        counted = truth != self.ignore_index
-        labels, weights = truth * counted, counted.to(seg_logits)
+        labels = self._stack_batch_gt(batch_data_samples).squeeze(1)
+        counted = labels != self.ignore_index
+        labels, weights = labels * counted, counted.to(seg_logits)
         pixels = counted.sum().to(seg_logits)
         divisor = pixels if criterion.avg_non_ignore else labels.numel()
         if criterion.class_weight is not None:
@@ -94,12 +92,9 @@ class FastHead(BaseDecodeHead):
             weights = weights * constant(criterion.class_weight, seg_logits)[labels]
             divisor = weights.sum()
         total, predicted = resize_cross_entropy(seg_logits, labels, weights, self.align_corners)
-        loss = total / (divisor + _EPS)
-        if type(criterion) is CrossEntropyLovaszLoss:
-            loss = loss + lovasz_softmax(seg_logits, truth, self.ignore_index, self.align_corners)
         correct = ((predicted == labels) & counted).sum()
         return {
-            criterion.loss_name: criterion.loss_weight * loss,
+            criterion.loss_name: criterion.loss_weight * total / (divisor + _EPS),
             "acc_seg": (100 * (correct + _EPS) / (pixels + _EPS)).float().view(1),
         }
 

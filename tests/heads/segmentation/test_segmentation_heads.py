@@ -1,21 +1,15 @@
 import pytest
 import torch
-import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from mmengine.structures import PixelData
 from mmseg.models import decode_heads
-from mmseg.models.losses import LovaszLoss
 from mmseg.structures import SegDataSample
 
 from swin_mm.errors import UserError
 from swin_mm.heads.segmentation import heads
-from swin_mm.heads.segmentation.lovasz import lovasz_softmax
 from swin_mm.ops import dispatch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WIDTHS = [8, 16, 32, 64]
-LOVASZ = {"type": "swin_mm.CrossEntropyLovaszLoss", "avg_non_ignore": True, "loss_weight": 0.5}
 
 
 def build(name, **options):
@@ -101,7 +95,6 @@ def entropy(**options):
         {"loss_decode": entropy(reduction="sum")},
         {"loss_decode": entropy(use_sigmoid=True)},
         {"loss_decode": [entropy(), {"type": "DiceLoss"}]},
-        {"loss_decode": LOVASZ, "align_corners": True},
         {"sampler": {"type": "OHEMPixelSampler", "min_kept": 100}},
     ],
 )
@@ -109,33 +102,8 @@ def test_every_loss_equals_mmsegs(options):
     assert_same_step(build("FCNHead", **options), features(2, 70, 90), random_labels(2, 70, 90))
 
 
-@given(st.integers(0, 99), st.integers(6, 40), st.integers(1, 40), st.booleans())
-def test_the_lovasz_loss_equals_mmsegs_on_every_second_pixel(seed, height, width, align_corners):
-    torch.manual_seed(seed)
-    logits = torch.randn(2, 6, 5, 4, dtype=torch.float64, requires_grad=True)
-    labels = torch.tensor([0, 1, 1, 4, 255])[torch.randint(5, (2, height, width))]
-    labels[:, 0] = 0
-    found = lovasz_softmax(logits, labels, 255, align_corners)
-    large = F.interpolate(logits, (height, width), mode="bilinear", align_corners=align_corners)
-    stock = LovaszLoss(reduction="none")
-    expected = stock(
-        large[..., ::2, ::2].float(), labels[:, ::2, ::2].clone(), ignore_index=255
-    ).double()
-    pairs = [(loss, *torch.autograd.grad(loss, logits)) for loss in (found, expected)]
-    torch.testing.assert_close(*pairs, atol=1e-5, rtol=0)
-
-
-def test_the_lovasz_loss_of_certain_predictions_is_one_less_their_mean_iou():
-    labels, predicted = (
-        torch.tensor([row]).repeat_interleave(2, dim=1)[None]
-        for row in ([0, 0, 0, 1, 1, 255], [0, 0, 1, 1, 2, 0])
-    )
-    logits = 50.0 * F.one_hot(predicted).permute(0, 3, 1, 2)
-    assert lovasz_softmax(logits, labels, 255).item() == pytest.approx(1 - (2 / 3 + 1 / 3) / 2)
-
-
 def test_a_wholly_ignored_batch_has_no_loss():
-    head, _ = build("FCNHead", loss_decode=LOVASZ)
+    head, _ = build("FCNHead", loss_decode=entropy(avg_non_ignore=True))
     samples = annotate(torch.full((2, 64, 64), 255))
     loss = head.double().loss(features(2, 64, 64), samples, None)["loss_ce"]
     loss.backward()
