@@ -10,9 +10,7 @@ from swin_mm.ops.cpu.matmul import product
 from swin_mm.registry import OPTIMIZERS
 
 _QUINTIC = 3.4445, -4.7750, 2.0315  # five rounds take any singular value from 0.002 to about 1
-_BLOCK = (
-    256  # rows (of a tall matrix, columns) treated together: the cost grows with it, per weight
-)
+_BLOCK = 256  # of the shorter side, treated together: the cost for each weight grows with it
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
