@@ -1,5 +1,6 @@
 """Data workers: how many there are, how they start, and why no signal stops them."""
 
+import gc
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -103,6 +104,9 @@ class Workers:
         release_freed_memory()
         with ExitStack() as restore, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".* use of fork\(\) may lead to deadlocks")
+            # A forked worker that collected our garbage would wait for, say, a codec's threads.
+            gc.freeze()
+            restore.callback(gc.unfreeze)
             parts = self.loader.dataset, self.loader.collate_fn, self.loader.worker_init_fn
             if self.start_method != "fork" and b"__main__" not in pickle.dumps(parts):
                 # They would run the user's script again, which need not expect that.

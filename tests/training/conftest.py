@@ -1,3 +1,4 @@
+import gc
 import json
 import multiprocessing
 import os
@@ -190,6 +191,7 @@ def fork(one_thread):
             function(*arguments)
 
         process = multiprocessing.get_context("fork").Process(target=main)
+        gc.collect()  # in the copy, freeing a video codec would wait for threads that it lacks
         process.start()
         return process
 
